@@ -18,6 +18,7 @@ lint: .venv/.dev
 
 bench: .venv/.bench
 	$(BIN)/python benchmarks/networks.py --chart docs/performance.svg
+	$(BIN)/python benchmarks/networks.py --scaling
 	$(BIN)/python benchmarks/trees.py
 	$(BIN)/python benchmarks/trees.py --loading
 

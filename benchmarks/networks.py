@@ -15,6 +15,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -43,12 +44,12 @@ def start(runtime, model, feeds, threads):
     return list(run()), time.perf_counter() - began
 
 
-def turn():
+def turn(function=None):
     time.sleep(0.05)  # the last runtime's threads stop spinning
     times = []
     while len(times) < 3 or sum(times) < 0.06:
         began = time.perf_counter()
-        run()
+        (function or run)()
         times.append(time.perf_counter() - began)
     return statistics.median(times)
 
@@ -77,6 +78,24 @@ def measure(model, feeds, tolerance, threads):
             "starts": [compiling, first["onnxkiln"][1], first["onnxruntime"][1]],
             "memory": [workers[name].submit(peak_megabytes).result() for name in RUNTIMES[:2]],
         }
+
+
+def scaling():
+    """Ten times the batch, from a size at which a call's own cost no longer counts."""
+    from workloads import BATCHED, WORKLOADS
+
+    import onnxkiln
+
+    print("| Workload | Batches | Time | Working memory |\n|---|--:|--:|--:|")
+    for name, batch in BATCHED.items():
+        model, feeds, _ = WORKLOADS[name]
+        session = onnxkiln.InferenceSession(model(), onnxkiln.SessionOptions(intra_op_num_threads=1))
+        pair = [{k: np.resize(x, (n, *x.shape[1:])) for k, x in feeds.items()} for n in (batch, 10 * batch)]
+        turns = [[turn(partial(session.run, None, each)) for each in pair] for _ in range(TURNS)]
+        ratio = statistics.median(large / small for small, large in turns)
+        shapes = ({k: x.shape for k, x in each.items()} for each in pair)
+        small, large = (onnxkiln.infer_sizes(model(), input_shapes=each).peak_bytes for each in shapes)
+        print(f"| {name} | {batch:,} and {10 * batch:,} | {ratio:.1f}x | {large / small:.1f}x |", flush=True)
 
 
 def chart(ratios):
@@ -108,7 +127,11 @@ def main():
     parser.add_argument("match", nargs="?", default="", help="a regular expression on the workloads' names")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--chart", type=Path, help="write an SVG chart here")
+    parser.add_argument("--scaling", action="store_true", help="measure the cost of ten times the batch")
     arguments = parser.parse_args()
+    if arguments.scaling:
+        scaling()
+        return
 
     print(
         "| Workload | Time, µs | vs onnxruntime | vs OpenVINO | First start, s | Later starts, s | Peak MB |"

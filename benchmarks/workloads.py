@@ -119,3 +119,16 @@ WORKLOADS = {
         1e-4,
     ),
 }
+
+# The smaller of the two batches at which scaling is measured.
+BATCHED = {
+    "MLP, 1,024 rows": 10_000,
+    "CNN, 28x28": 50,
+    "LSTM, 20 steps": 50,
+    "Set transformer": 20,
+    "GAN, 2-D": 10,
+    "U-Net, 128x128": 1,
+    "ResNet-50": 1,
+    "MiniLM, 8 of 128": 1,
+    "PP-OCR detector": 1,
+}

@@ -49,10 +49,10 @@ def thread_count(options: SessionOptions | None) -> int:
         raise InputError(
             f"sess_options.intra_op_num_threads is {count!r}; expected an integer from 0 to 1024"
         )
-    return count or _usable_cores()
+    return count or usable_cores()
 
 
-def _usable_cores() -> int:
+def usable_cores() -> int:
     """Those that the process may run on, and no more than its container's quota pays for."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroups 2 and 1

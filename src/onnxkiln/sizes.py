@@ -1,5 +1,6 @@
 """Bytes and arithmetic without running. Working memory comes from the planner that a run uses."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass, replace
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from onnxkiln import dims, dtypes
 from onnxkiln.compiler import memory
-from onnxkiln.compiler.program import Fetch, Program, Region, all_steps, storages_of
+from onnxkiln.compiler.program import THREADS, Blocks, Fetch, Program, Region, all_steps, storages_of
 from onnxkiln.compiler.schedule import compile_block
 from onnxkiln.compiler.storage import Storage
 from onnxkiln.dims import Size, Symbol
@@ -35,8 +36,10 @@ def sizes(graph: Graph, overrides: InputShapes | None) -> Sizes:
 
     def public(size: Size | None) -> Size | None:
         """Over the symbols of `infer_shapes`. The compiler's have the same names, but are at least 1."""
-        symbols = dims.symbols_of(size) if size is not None else frozenset()
-        if size is None or any(symbol.opaque or symbol.name not in names for symbol in symbols):
+        if size is None:
+            return None
+        symbols = dims.symbols_of(size := dims.substitute(size, {THREADS: 1}))
+        if any(symbol.opaque or symbol.name not in names for symbol in symbols):
             return None
         return dims.substitute(size, {symbol: Symbol(symbol.name).dim for symbol in symbols if symbol.low})
 
@@ -98,7 +101,8 @@ def _peak(program: Program) -> Size | None:
 def _scratch(program: Program) -> dict[str, Size]:
     """A storage is a node's scratch if every kernel that touches it works for that node."""
     owners: dict[Storage, list[str]] = {storage: [] for storage, _ in program.outputs}
-    for step in all_steps(program.steps):
+    steps = (step.body if isinstance(step, Blocks) else [step] for step in all_steps(program.steps))
+    for step in itertools.chain.from_iterable(steps):
         origins = getattr(step, "origins", ())
         for storage in () if isinstance(step, Fetch) else storages_of(step):
             owners[storage] = [label for label in owners.get(storage, origins) if label in origins]

@@ -1,12 +1,12 @@
 """What code generation needs to know about a CPU."""
 
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
 
-from onnxkiln.dtypes import DType
+from onnxkiln.dtypes import INT8, UINT8, DType
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,8 @@ class Target:
     registers: int
     tile_vectors: int
     """The width of a matrix product's tile."""
+    byte_sums: DType | None = None
+    """The left operand's type, if an instruction adds four products of bytes with no risk of saturating."""
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
@@ -31,6 +33,8 @@ AVX512 = Target(64, 32, 4)
 AVX2 = Target(32, 16, 2)
 NEON = Target(16, 32, 4)
 BASELINE = Target(16, 16, 2)
+AVX512_VNNI = replace(AVX512, byte_sums=UINT8)
+NEON_DOT = replace(NEON, byte_sums=INT8)
 
 
 @cache
@@ -41,5 +45,7 @@ def cpu_features() -> tuple[str, ...]:
 
 def this_machine() -> Target:
     if platform.machine().lower() in ("aarch64", "arm64"):
-        return NEON
+        return NEON_DOT if "ASIMDDP" in cpu_features() else NEON
+    if "AVX512_CLX" in cpu_features():
+        return AVX512_VNNI
     return AVX512 if "AVX512_SKX" in cpu_features() else AVX2 if "AVX2" in cpu_features() else BASELINE

@@ -16,7 +16,9 @@ _MOST_ELEMENTS = 30_000
 
 
 class Grower:
-    def __init__(self, seed):
+    def __init__(self, seed, layered=False):
+        """A layered graph is mostly products, one after another."""
+        self.layered = layered
         self.random = rng = random.Random(seed)
         self.dtype = rng.choice([np.float32] * 4 + [np.float64])
         declared = [
@@ -41,6 +43,8 @@ class Grower:
     def grow(self, count):
         moves = [getattr(self, name) for name in dir(self) if name.startswith("move_")]
         moves += [self.move_binary] * 3 + [self.move_unary, self.move_transpose, self.move_matmul]
+        if self.layered:
+            moves += [self.move_matmul, self.move_convolve, self.move_shrink, self.move_softmax] * 6
         while len(self.values) < count:
             y = f"v{len(self.values)}"
             try:
@@ -53,11 +57,13 @@ class Grower:
                 self.nodes += nodes
                 self.values[y] = results[0]
         names = list(self.values)
-        return self.model([names[-1], *self.random.sample(names, self.random.randint(0, 3))])
+        return self.model(
+            [names[-1], *self.random.sample(names, self.random.randint(0, 3 - 2 * self.layered))]
+        )
 
     def pick(self):
         names = list(self.values)
-        return self.random.choice(names[-2:] if self.random.random() < 0.7 else names)
+        return self.random.choice(names[-2 + self.layered :] if self.random.random() < 0.7 else names)
 
     def axis(self, x):
         return self.random.randrange(self.values[x].ndim)
@@ -164,6 +170,13 @@ class Grower:
         window = {"kernel_shape": self.numbers(rank, 2, 3), "strides": self.numbers(rank, 1, 2)}
         op = self.random.choice(["MaxPool", "AveragePool"])
         return [node(op, x, y, pads=self.numbers(2 * rank, 0, 1), **window)]
+
+    def move_shrink(self, x, y):
+        strides = self.numbers(self.values[x].ndim - 2, 1, 3)
+        taps = [self.random.randint(1, stride) for stride in strides]
+        return [
+            node(self.random.choice(["MaxPool", "AveragePool"]), x, y, kernel_shape=taps, strides=strides)
+        ]
 
     def move_branch(self, x, y):
         first = graph(self.move_binary(x, f"{y}a"), outputs=f"{y}a")

@@ -5,17 +5,18 @@ import pytest
 from support import by_reference, check, model, node, normal, symbolic
 
 from onnxkiln import target
-from onnxkiln.compiler.program import Gemm, Nest, all_steps
+from onnxkiln.compiler.program import Blocks, Gemm, Nest, all_steps
 from onnxkiln.compiler.schedule import compile_block
 from onnxkiln.engines import stages, tracing
 from onnxkiln.source import Source
 
 
-def kernels(proto):
+def kernels(proto, cpu=target.AVX2):
     graph = Source.of(proto).graph
     traced = tracing.trace(graph, [tracing.declared_form(port) for port in graph.inputs], optimistic=True)
-    steps = all_steps(compile_block(traced.block, target.AVX2).steps)
-    return [step for step in steps if isinstance(step, Gemm | Nest)]
+    steps = all_steps(compile_block(traced.block, cpu).steps)
+    inner = (step.body if isinstance(step, Blocks) else [step] for step in steps)
+    return [step for body in inner for step in body if isinstance(step, Gemm | Nest)]
 
 
 @pytest.fixture(params=["AVX2", "AVX512", "NEON", "BASELINE"])
@@ -42,6 +43,20 @@ def test_integer_products_are_exact_at_the_extremes(every_target, depth, largest
     w = rng.choice([-largest - (largest == 127), largest], (depth, 37)).astype(np.int8)
     proto = model([node("MatMulInteger", "x w zero")], feeds, constants={"w": w})
     check(proto, feeds, [(feeds["x"].astype(np.int32) - 255) @ w.astype(np.int32)])
+
+
+@pytest.mark.parametrize("name", ["AVX512_VNNI", "NEON_DOT"])
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_with_dot_products_bytes_of_full_range_stay_bytes(name, dtype, monkeypatch, tmp_path):
+    monkeypatch.setattr(stages, "this_machine", lambda: getattr(target, name))
+    monkeypatch.setenv("ONNXKILN_CACHE_DIR", str(tmp_path))
+    rng, limits = np.random.default_rng(0), np.iinfo(dtype)
+    feeds = {"x": rng.choice([limits.min, 3, limits.max], (11, 64)).astype(dtype), "zero": np.array(9, dtype)}
+    w = rng.choice([-128, 127], (64, 37)).astype(np.int8)
+    proto = model([node("MatMulInteger", "x w zero")], feeds, constants={"w": w})
+    products = [kernel for kernel in kernels(proto, getattr(target, name)) if isinstance(kernel, Gemm)]
+    assert [kernel.b.storage.dtype for kernel in products] == [np.int8]
+    check(proto, feeds, [(feeds["x"].astype(np.int32) - 9) @ w.astype(np.int32)])
 
 
 @pytest.mark.parametrize(

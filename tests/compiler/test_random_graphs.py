@@ -11,8 +11,10 @@ FIRST, _, LAST = os.environ.get("ONNXKILN_TEST_GRAPHS", "0-60").partition("-")
 
 
 @pytest.mark.parametrize("seed", range(int(FIRST), int(LAST)))
-def test_compiled_graph_computes_what_the_interpreter_does(seed):
-    grower = Grower(seed)
+def test_compiled_graph_computes_what_the_interpreter_does(seed, request):
+    grower = Grower(seed, layered=seed % 3 == 2)
+    if grower.layered:
+        request.getfixturevalue("tiny_blocks")
     proto = grower.grow(6 + seed % 12)
     native, eager = (onnxkiln.InferenceSession(proto, engine=engine) for engine in ("native", "numpy"))
     for feeds in grower.feed_sets:

@@ -9,12 +9,15 @@ from functools import reduce
 from typing import TYPE_CHECKING
 
 from onnxkiln import dims
-from onnxkiln.cgen.function import call_text
+from onnxkiln.cgen.function import Site, call_text
 from onnxkiln.cgen.writer import Writer, c_type, integer, string
 from onnxkiln.compiler import memory
 from onnxkiln.compiler.program import (
+    CONTEXT,
+    THREADS,
     Alias,
     Assign,
+    Blocks,
     Branch,
     Copy,
     Draw,
@@ -48,8 +51,8 @@ class Driver:
         self._program, self._module = program, module
         self._out = Writer(1)
         self._sizes: ChainMap[object, str] = ChainMap()
-        self._symbols: dict[Symbol, str] = {}
-        self._pointers: dict[Storage, str] = {}
+        self._symbols: dict[Symbol, str] = {THREADS: "kiln_max(context->threads, 1)"}
+        self._pointers: dict[Storage, str] = {CONTEXT: "context"}
         self._declarations = Writer(1)
 
     def body(self) -> str:
@@ -104,8 +107,8 @@ class Driver:
     def _step(self, step: Step) -> None:
         out, size = self._out, self._size
         match step:
-            case Nest() | Gemm():
-                self._call(self._module.kernel(step))
+            case Nest() | Gemm() | Blocks():
+                self._call(self._module.kernel(step), timed=not isinstance(step, Blocks))
             case Routine():
                 self._module.include(step.header)
                 self._call(step)
@@ -146,18 +149,8 @@ class Driver:
             case Region():
                 self._region(step)
 
-    def _call(self, routine: Routine) -> None:
-        args = [
-            f"{{.p = {self._pointer(arg)}}}" if isinstance(arg, Pointer) else f"{{.i = {self._size(arg)}}}"
-            for arg in routine.args
-        ]
-        shared = f"{self._size(routine.tasks)}, {self._size(routine.cycles)}"
-        call = f"KILN_RUN({routine.function}, {shared}, {', '.join(args)});"
-        if self._module.timed:
-            costs = f"{self._size(routine.flops)}, {self._size(_traffic(routine))}"
-            call = f"kiln_start_timer(); {call} kiln_stop_timer({len(self._module.calls)}, {costs});"
-        self._module.calls.append(routine)
-        self._out.line(call)
+    def _call(self, routine: Routine, *, timed: bool = True) -> None:
+        self._out.line(self._module.call(routine, Site(self._pointer, self._size, "1" if timed else None)))
 
     def _region(self, region: Region) -> None:
         *offsets, total = memory.offsets(region)
@@ -240,14 +233,3 @@ class Driver:
             text = call_text(atom.function, [self._size(arg) for arg in atom.args])
             self._sizes[atom] = self._out.define("int64_t", text, "n")
         return self._sizes[atom]
-
-
-def _traffic(routine: Routine) -> Size:
-    """A kernel reads a table only in part: at most an element for each operation."""
-    storages = (
-        arg.storage for arg in routine.args if isinstance(arg, Pointer) and arg.storage.kind != "alias"
-    )
-    reach = None if routine.cycles == 0 else routine.flops + 4 * routine.cycles
-    return sum(
-        s.dtype.itemsize * (s.count if reach is None else dims.minimum(s.count, reach)) for s in storages
-    )

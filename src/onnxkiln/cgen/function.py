@@ -1,6 +1,8 @@
 """A kernel as a C function: its parameters, and the sizes and addresses inside it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from onnxkiln import dims
 from onnxkiln.cgen.writer import Writer, c_type, integer
@@ -92,3 +94,15 @@ class Rendered:
     tasks: Size
     cycles: Size
     flops: Size
+
+
+@dataclass(frozen=True)
+class Site:
+    """A place that kernels are called from: how it spells their arguments, and how a profile counts them."""
+
+    pointer: Callable[[Pointer], str]
+    size: Callable[[Size], str]
+    copies: str | None = "1"
+    """A C expression for the calls that this one is timed for; None if it is not timed."""
+    elements: Callable[[Storage], Size] = attrgetter("count")
+    """How much of a storage one call can reach."""

@@ -6,18 +6,23 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from onnxkiln.cgen import gemm, nests
+from onnxkiln import dims
+from onnxkiln.cgen import blocks, gemm, nests
 from onnxkiln.cgen.driver import SIGNATURE, Driver
+from onnxkiln.cgen.function import Site
 from onnxkiln.cgen.tile import Tile
 from onnxkiln.cgen.writer import comment, runtime_file
 from onnxkiln.compiler.memory import ALIGNMENT
-from onnxkiln.compiler.program import Gemm, Nest, Program, Routine
+from onnxkiln.compiler.program import Blocks, Gemm, Nest, Pointer, Program, Routine
 from onnxkiln.compiler.storage import Storage
+from onnxkiln.dims import Size
 from onnxkiln.dtypes import Array
 from onnxkiln.target import Target
 
 _ALWAYS = ("kiln_run.h", "kiln_scalar.h", "kiln_vector.h", "kiln_math.h", "kiln_integer.h")
 _NAMED_ORIGINS = 3
+_UNIT_CHARACTERS = 60_000
+"""About a second of compiling. Starting the compiler takes a tenth of that."""
 
 
 class Module:
@@ -25,9 +30,9 @@ class Module:
         self._target, self.timed = target, timed
         self.calls: list[Routine] = []
         self._headers = dict.fromkeys([*_ALWAYS, *["kiln_timers.h"] * timed])
-        self._definitions: list[str] = []
+        self._definitions: dict[str, str] = {}
+        self._mains: list[str] = []
         self._kernels: dict[str, str] = {}
-        self._tiles: set[Tile] = set()
         self._names: Counter[str] = Counter()
         self._weights: dict[bytes, tuple[int, Array]] = {}
         self._offsets: dict[int, tuple[int, Array]] = {}
@@ -36,13 +41,30 @@ class Module:
 
     def add(self, name: str, program: Program) -> None:
         body = Driver(program, self).body()
-        self._definitions.append(f"static int {name}{SIGNATURE} {{\n{body}}}\n")
+        self._mains.append(f"static int {name}{SIGNATURE} {{\n{body}}}\n")
 
     def source(self) -> str:
         """Everything but the public types, which the caller includes first, and the entry points."""
-        lanes = f"#define KILN_VECTOR_BYTES {self._target.vector_bytes}\n"
-        timers = f"#define KILN_TIMERS {len(self.calls)}\n" * self.timed
-        return "\n".join([lanes + timers, *map(runtime_file, self._headers), *self._definitions])
+        return "\n".join([self._support(), *self._definitions.values(), *self._mains])
+
+    def units(self) -> list[str]:
+        """The same, in pieces that compile side by side. The first has the main functions."""
+        count = round(sum(map(len, self._definitions.values())) / _UNIT_CHARACTERS)
+        if count < 2 or self.timed:  # the timers are defined in a header
+            return [self.source()]
+        units = ["\n".join(self._mains), *[""] * count]
+        for text in sorted(self._definitions.values(), key=len, reverse=True):
+            units[min(range(1, count + 1), key=lambda unit: len(units[unit]))] += f"\n{text}"
+        linkage = '#define KILN_LINKAGE __attribute__((visibility("hidden")))\n'
+        head = linkage + self._support() + "".join(f"{head};\n" for head in self._definitions)
+        return [head + unit for unit in units]
+
+    def _support(self) -> str:
+        macros = {"KILN_VECTOR_BYTES": self._target.vector_bytes}
+        macros |= {"KILN_FULL_RANGE_BYTES": 1} if self._target.byte_sums is not None else {}
+        macros |= {"KILN_TIMERS": len(self.calls)} if self.timed else {}
+        lines = "".join(f"#define {name} {value}\n" for name, value in macros.items())
+        return "\n".join([lines, *map(runtime_file, self._headers)])
 
     def weights(self) -> Iterator[tuple[int, Array]]:
         """Each array as bytes, with its offset."""
@@ -52,11 +74,14 @@ class Module:
     def include(self, header: str) -> None:
         self._headers[header] = None
 
-    def kernel(self, step: Nest | Gemm) -> Routine:
-        target = self._target
-        kernel = (
-            nests.render(step, target) if isinstance(step, Nest) else gemm.render(step, target, self._tile)
-        )
+    def kernel(self, step: Nest | Gemm | Blocks) -> Routine:
+        match step:
+            case Nest():
+                kernel = nests.render(step, self._target)
+            case Gemm():
+                kernel = gemm.render(step, self._target, self._tile)
+            case Blocks():
+                kernel = blocks.render(step, self)
         body = kernel.function.body
         if body not in self._kernels:
             self._names[kernel.purpose] += 1
@@ -64,7 +89,7 @@ class Module:
             more = len(step.origins) - _NAMED_ORIGINS
             origins = ", ".join(step.origins[:_NAMED_ORIGINS]) + f" and {more} more" * (more > 0)
             note = comment(f"{origins or 'A result'}: {kernel.summary[:120].replace('*', ' x ')}")
-            self._definitions.append(f"{note}\nKILN_KERNEL({name}) {{\n{body}}}\n")
+            self._definitions[f"KILN_KERNEL({name})"] = f"{note}\nKILN_KERNEL({name}) {{\n{body}}}\n"
         return Routine(
             self._kernels[body],
             "",
@@ -75,10 +100,25 @@ class Module:
             step.origins,
         )
 
+    def call(self, routine: Routine, site: Site) -> str:
+        """A statement that runs it."""
+        size = site.size
+        args = [
+            f"{{.p = {site.pointer(arg)}}}" if isinstance(arg, Pointer) else f"{{.i = {size(arg)}}}"
+            for arg in routine.args
+        ]
+        call = (
+            f"KILN_RUN({routine.function}, {size(routine.tasks)}, {size(routine.cycles)}, {', '.join(args)})"
+        )
+        if not self.timed or site.copies is None:
+            return f"{call};"
+        self.calls.append(routine)
+        costs = f"{size(routine.flops)}, {size(_traffic(routine, site))}"
+        return f"KILN_TIME({len(self.calls) - 1}, {site.copies}, {costs}, {call});"
+
     def _tile(self, tile: Tile) -> str:
-        if tile not in self._tiles:
-            self._tiles.add(tile)
-            self._definitions.append(str(tile))
+        if tile.head not in self._definitions:
+            self._definitions[tile.head] = str(tile)
         return tile.name
 
     def weight(self, data: Array) -> int:
@@ -94,6 +134,16 @@ class Module:
     def heap_block(self, storage: Storage) -> int:
         """Block 0 stands in for a workspace that the caller does not give."""
         return self._blocks.setdefault(storage, len(self._blocks) + 1)
+
+
+def _traffic(routine: Routine, site: Site) -> Size:
+    """A kernel reads a table only in part: at most an element for each operation."""
+    storages = (
+        arg.storage for arg in routine.args if isinstance(arg, Pointer) and arg.storage.kind != "alias"
+    )
+    reach = None if routine.cycles == 0 else routine.flops + 4 * routine.cycles
+    counts = ((s, site.elements(s)) for s in storages)
+    return sum(s.dtype.itemsize * (n if reach is None else dims.minimum(n, reach)) for s, n in counts)
 
 
 def _bytes_of(data: Array) -> Array:

@@ -46,12 +46,14 @@ class Tile:
     def _vector(self) -> str:
         return f"v{suffix(self.result).replace('i', 'u')}"  # unsigned, so that sums may wrap around
 
+    @property
+    def head(self) -> str:
+        pointers = f"const {c_type(self.operand)} *const *a, const void *weights, {c_type(self.result)} *sums"
+        return f"KILN_FUNCTION void {self.name}({pointers}, int64_t count, const kiln_depths *d)"
+
     def __str__(self) -> str:
         out, operand, columns = Writer(), c_type(self.operand), range(self.panels * self.vectors)
-        pointers = f"const {operand} *const *a, const void *weights, {c_type(self.result)} *sums"
-        with out.block(
-            f"static KILN_NOINLINE void {self.name}({pointers}, int64_t count, const kiln_depths *d)"
-        ):
+        with out.block(self.head):
             out.line(f"const {operand} *b = weights;")
             if self.prefetches:
                 out.line("uintptr_t ahead = (uintptr_t)(b + d->panel);")

@@ -26,7 +26,7 @@ from onnxkiln.compiler.winograd import Mix, combination
 from onnxkiln.dims import Size, Symbol
 from onnxkiln.dtypes import INT64, Array
 from onnxkiln.prims.control import FromSizes
-from onnxkiln.prims.graph import Value, numbers
+from onnxkiln.prims.graph import Node, Value, numbers
 from onnxkiln.prims.indexing import Gather, Scatter, View
 from onnxkiln.prims.loops import Bitcast, Cast, Iota, Map, Reduce
 
@@ -68,6 +68,16 @@ def mix_of(job: Job, source: Home, placement: Placement) -> Nest:
     composer = _Composer(placement, node.origin)
     stores = tuple(composer.epilogue(job, at(point), result) for point, result in block.items())
     return Nest(loops, Together(x.dtype, stores), composer.origins)
+
+
+def is_walkable(product: Node, home: Home) -> bool:
+    """Whether a product can read its left operand from there, with a steady step for each of its depths."""
+    prim, a = product.prim, product.inputs[0]
+    assert isinstance(prim, Contract)
+    strides = [stride(home.address(prim.index), k) for k in prim.depths]
+    if a.dtype != product.outputs[0].dtype:
+        return None not in strides and home.is_dense(a.shape)
+    return None not in strides and (strides[-1] == 1 or dims.le(prim.depths[-1].extent, 4) == 1)
 
 
 def gemm_of(job: Job, a: Home, b: Home, placement: Placement) -> Gemm:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from onnxkiln import dims
 from onnxkiln import tensor as tn
 from onnxkiln.compiler.indices import Index, Local
-from onnxkiln.dims import Shape, Size
+from onnxkiln.dims import Shape, Size, Symbol
 from onnxkiln.dtypes import INT32
 from onnxkiln.prims.graph import Prim
 from onnxkiln.target import Target
@@ -18,7 +18,7 @@ class Contract(Prim):
     """`out[*axes, n]` is the sum over `depths` of `a[*index] * b[*axes, n // width, *depths, n % width]`.
 
     An axis of `b` that has length 1 repeats. A sum stops at `counts`, which may depend on the axes.
-    With int16 operands, or uint8 by int8, the sums are int32, and each step of the last depth takes 32
+    With int16 operands, or bytes by int8, the sums are int32, and each step of the last depth takes 32
     bits of both: CPUs multiply and add such groups at once.
     """
 
@@ -26,6 +26,19 @@ class Contract(Prim):
     depths: tuple[Local, ...]
     counts: Shape
     index: Index
+
+
+@dataclass(frozen=True)
+class Blockwise(Prim):
+    """Run a block for each value of some counters. It takes the operands, and gives a part of the result."""
+
+    counts: tuple[tuple[Symbol, Size], ...]
+    lengths: tuple[tuple[Symbol, Size], ...]
+    """The lengths that are less in the last part, as functions of the counters."""
+    corner: Shape
+    """Where the part starts."""
+    order: tuple[int, ...]
+    """The result's axes, outermost first."""
 
 
 def variables(prefix: str, shape: Sequence[Size]) -> tuple[Local, ...]:

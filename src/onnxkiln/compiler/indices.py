@@ -102,11 +102,11 @@ def result_index(view: Node, index: Index) -> Index:
 
 
 def _reshaped(index: Index, old: Shape, new: Shape) -> Index:
-    runs = _matching_runs(old, new)
+    runs = matching_runs(old, new)
     return tuple(i for a, b in runs for i in unravel(linear(index[a], old[a]), new[b]))
 
 
-def _matching_runs(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
+def matching_runs(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
     """Cut both shapes where their leading products agree, so that untouched axes keep their indices."""
     cuts = {dims.product(new[:end]): end for end in range(1, len(new))}
     a = b = 0

@@ -11,6 +11,7 @@ from onnxkiln.dtypes import INT8, INT32, UINT8, DType
 from onnxkiln.prims.graph import Value
 from onnxkiln.prims.indexing import Pad, View
 from onnxkiln.prims.loops import Cast, Map
+from onnxkiln.target import Target
 from onnxkiln.tensor import Tensor
 
 _INT16: DType = np.dtype(np.int16)
@@ -22,11 +23,11 @@ def narrowed(a: Tensor, b: Tensor, depth: Size) -> tuple[Tensor, Tensor]:
     return tn.cast(a, _INT16 if fits else INT32), tn.cast(b, _INT16 if fits else INT32)
 
 
-def as_bytes(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
-    """uint8 and int8 matrices, and what to add to their product to get `a @ b`.
+def as_bytes(a: Tensor, b: Tensor, target: Target) -> tuple[Tensor, Tensor, Tensor] | None:
+    """Matrices of bytes, and what to add to their product to get `a @ b`.
 
-    AVX2 adds each pair of byte products in 16 bits, and saturates. So this is only for weights in which
-    no pair can reach the limit, as is true of those quantised with a reduced range.
+    AVX2 adds each pair of byte products in 16 bits, and saturates. So there this is only for weights in
+    which no pair can reach the limit, as is true of those quantised with a reduced range.
     """
     node, zero = a.value.node, tn.constant(0, INT32)
     if node is not None and node.prim == Map("sub", a.shape) and node.inputs[1].shape[-1:] in ((), (1,)):
@@ -34,12 +35,14 @@ def as_bytes(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
     if node is None or node.prim != Cast(INT32) or node.outputs[0].shape != a.shape:
         return None
     x, w = Tensor(node.inputs[0]), b.known
-    if x.dtype not in (UINT8, INT8) or w is None or w.shape[-2] % 4 or np.abs(w, dtype=np.int64).max() > 127:
+    if x.dtype not in (UINT8, INT8) or w is None or w.shape[-2] % 4 or not w.size:
         return None
-    if np.abs(w[..., ::2, :] + w[..., 1::2, :]).max() * 255 >= 2**15:
+    if w.min() < -128 or w.max() > 127:
         return None
-    if x.dtype == INT8:
-        x, zero = tn.bitcast(x, UINT8) ^ 128, zero + 128
+    if target.byte_sums is None and np.abs(w[..., ::2, :] + w[..., 1::2, :]).max() * 255 >= 2**15:
+        return None
+    if x.dtype != (wanted := UINT8 if target.byte_sums is None else target.byte_sums):
+        x, zero = tn.bitcast(tn.bitcast(x, UINT8) ^ 128, wanted), zero + (128 if wanted == UINT8 else -128)
     return x, tn.cast(b, INT8), -zero * tn.reduce_sum(b, -2, keepdims=True)
 
 

@@ -6,6 +6,7 @@ a network of convolutions stays channel-last from end to end, and no rule has to
 
 from collections.abc import Sequence
 
+from onnxkiln.compiler.contraction import Blockwise
 from onnxkiln.compiler.indices import source_index, typical
 from onnxkiln.prims.graph import Block, Node, Value
 from onnxkiln.prims.indexing import Concat, Gather, Pad, Scatter, View
@@ -51,6 +52,8 @@ class Layouts:
                 steps = self._of(leader)
                 whole = sum(map(bool, steps)) == sum(length != 1 for length in value.shape)
                 return (0,) * (rank - len(steps)) + steps if whole else None
+            case Blockwise(order=order):
+                return _dense(value, order)
             case Cast() | Bitcast() | Pad() | Scatter():
                 return self._of(node.inputs[0])
             case Reduce(_, axes):

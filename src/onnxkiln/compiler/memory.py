@@ -5,8 +5,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from onnxkiln import dims
+from onnxkiln.compiler.expr import Store
 from onnxkiln.compiler.indices import typical
-from onnxkiln.compiler.program import Alias, Branch, Copy, Program, Region, Repeat, Slot, Step, storages_of
+from onnxkiln.compiler.program import (
+    THREADS,
+    Alias,
+    Blocks,
+    Branch,
+    Copy,
+    Nest,
+    Program,
+    Region,
+    Repeat,
+    Slot,
+    Step,
+    storages_of,
+)
 from onnxkiln.compiler.storage import Storage
 from onnxkiln.dims import Size
 
@@ -84,6 +98,17 @@ def plan(program: Program) -> None:
         for slot in region.slots:
             for nbytes in dict.fromkeys(storage.nbytes for storage in slot.storages):
                 slot.nbytes = dims.maximum(slot.nbytes, nbytes)
+
+
+def give_scratch(blocks: Blocks, result: Storage) -> None:
+    """Whatever the kernels write, but for their result, needs room for one block on each thread."""
+    bodies = (kernel.body if isinstance(kernel, Nest) else kernel.epilogue for kernel in blocks.body)
+    written = (expr.target.storage for body in bodies for expr in body.walk() if isinstance(expr, Store))
+    for storage in dict.fromkeys(written):
+        if storage is not result:
+            line = ALIGNMENT // storage.dtype.itemsize
+            blocks.scratch[storage] = dims.ceil_div(blocks.largest(storage.count), line) * line
+            storage.count = THREADS.dim * blocks.scratch[storage]
 
 
 def offsets(region: Region) -> list[Size]:

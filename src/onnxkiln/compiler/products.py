@@ -44,7 +44,7 @@ def _lowered(prim: Product, a: Tensor, b: Tensor, target: Target) -> Tensor:
         # One column would leave all lanes but one idle; as a reduction, the depth fills them.
         return tn.reduce_sum(a * tn.move_axis(b, -1, -2), -1, keepdims=True)
     if dtypes.is_integer(a.dtype) and a.dtype.itemsize <= 4:
-        if isinstance(prim, MatMul) and (quantised := integers.as_bytes(a, b)) is not None:
+        if isinstance(prim, MatMul) and (quantised := integers.as_bytes(a, b, target)) is not None:
             a, b, correction = quantised
             return _matmul(prim.shape, a, b, target) + correction
         depth = b.shape[-2] if isinstance(prim, MatMul) else b.shape[1] if isinstance(prim, Conv) else 1

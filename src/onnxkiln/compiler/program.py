@@ -6,12 +6,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from onnxkiln import dims
 from onnxkiln.compiler.expr import Element, Expr
 from onnxkiln.compiler.indices import Local
 from onnxkiln.compiler.storage import Storage
 from onnxkiln.dims import Shape, Size, Symbol
+from onnxkiln.dtypes import UINT8
 from onnxkiln.prims.control import Check, Guard
 from onnxkiln.prims.graph import Value
+
+THREADS = Symbol("threads", 1, opaque=True)
+CONTEXT = Storage("context", UINT8)
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,25 @@ class Gemm:
     sums: Element
     epilogue: Expr
     origins: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A kernel that calls others, once for each value of some counters."""
+
+    counts: dict[Symbol, Size]
+    lengths: dict[Symbol, Size]
+    """Symbols that are functions of the counters. They are largest in the first block."""
+    body: tuple[Nest | Gemm, ...]
+    scratch: dict[Storage, Size]
+    """The storages that matter within one block, each with the elements that it holds for every thread."""
+
+    @property
+    def origins(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(origin for kernel in self.body for origin in kernel.origins))
+
+    def largest(self, size: Size) -> Size:
+        return dims.substitute(dims.substitute(size, self.lengths), dict.fromkeys(self.counts, 0))
 
 
 @dataclass(frozen=True)
@@ -154,7 +178,7 @@ class Slot:
     nbytes: Size
 
 
-Kernel: TypeAlias = Nest | Gemm | Routine
+Kernel: TypeAlias = Nest | Gemm | Blocks | Routine
 Step: TypeAlias = Kernel | Fetch | Draw | Assign | Verify | Copy | Alias | Branch | Repeat | Region
 
 
@@ -181,6 +205,8 @@ def all_steps(steps: Sequence[Step]) -> Iterator[Step]:
 
 def storages_of(step: Step) -> list[Storage]:
     """The storages that a step itself reads or writes."""
+    if isinstance(step, Blocks):
+        return [storage for kernel in step.body for storage in storages_of(kernel)]
     parts: list[object] = [*vars(step).values(), *(step.args if isinstance(step, Routine) else ())]
     parts += [inner for part in parts if isinstance(part, Expr) for inner in part.walk()]
     found = (part.storage if isinstance(part, Pointer | Element) else part for part in parts)

@@ -8,17 +8,20 @@ from typing import TypeAlias
 
 from onnxkiln import dims
 from onnxkiln.compiler import bodies, borders, memory
-from onnxkiln.compiler.contraction import Contract
+from onnxkiln.compiler.chains import cut_into_blocks
+from onnxkiln.compiler.contraction import Blockwise, Contract
 from onnxkiln.compiler.fusion import FUSIBLE, Fusion, Job
-from onnxkiln.compiler.indices import stride
 from onnxkiln.compiler.placement import Placement
 from onnxkiln.compiler.products import lower_products
 from onnxkiln.compiler.program import (
     Alias,
     Assign,
+    Blocks,
     Branch,
     Copy,
     Fetch,
+    Gemm,
+    Nest,
     Pointer,
     Program,
     Region,
@@ -45,6 +48,7 @@ Draft: TypeAlias = Step | Callable[[], Step]
 
 def compile_block(block: Block, target: Target) -> Program:
     lower_products(block, target)
+    cut_into_blocks(block)
     program = _Scheduler(block).program()
     memory.plan(program)
     return program
@@ -66,7 +70,7 @@ class _Scheduler:
 
     def _settle_outputs(self, node: Node) -> None:
         """Routines and control flow write to storages of their own, whatever their readers would like."""
-        for value in node.outputs if node.blocks or type(node.prim) in ROUTINES else ():
+        for value in node.outputs if isinstance(node.prim, (If, Loop, *ROUTINES)) else ():
             storage = fresh_storage(value)
             if isinstance(node.prim, NonZero):
                 storage.count = node.inputs[0].size
@@ -115,8 +119,10 @@ class _Scheduler:
                 return self._branch(node)
             case Loop():
                 return self._loop(node, prim)
+            case Blockwise():
+                return self._blockwise(node, prim)
             case Contract():
-                return self._product(node, prim)
+                return self._product(node)
             case Mix():
                 tiles = self._placement.locate(node.inputs[0])
                 return self._with_epilogue(node, lambda job: bodies.mix_of(job, tiles, self._placement))
@@ -183,17 +189,9 @@ class _Scheduler:
             pointers.append(Pointer(home.storage, home.address((0,) * len(x.shape))))
         return drafts, pointers
 
-    def _product(self, node: Node, prim: Contract) -> list[Draft]:
-        (a, b), (result,) = node.inputs, node.outputs
-        grouped = a.dtype != result.dtype
-
-        def is_walkable(home: Home) -> bool:
-            strides = [stride(home.address(prim.index), k) for k in prim.depths]
-            if grouped:
-                return None not in strides and home.is_dense(a.shape)
-            return None not in strides and (strides[-1] == 1 or dims.le(prim.depths[-1].extent, 4) == 1)
-
-        a_steps, a_home = self._suitable(a, is_walkable)
+    def _product(self, node: Node) -> list[Draft]:
+        a, b = node.inputs
+        a_steps, a_home = self._suitable(a, partial(bodies.is_walkable, node))
         b_steps, b_home = self._suitable(b, partial(Home.is_dense, shape=b.shape))
         kernel = self._with_epilogue(node, lambda job: bodies.gemm_of(job, a_home, b_home, self._placement))
         return a_steps + b_steps + kernel
@@ -219,6 +217,27 @@ class _Scheduler:
         drafts = self._nodes(block, given) + last
         self._block = outer
         return drafts
+
+    def _blockwise(self, node: Node, prim: Blockwise) -> list[Draft]:
+        (body,), home, drafts = node.blocks, self._placement.locate(node.outputs[0]), []
+        lefts = {inner.inputs[0]: inner for inner in body.nodes if isinstance(inner.prim, Contract)}
+        for param, x in zip(body.params, node.inputs):
+            is_packed = partial(Home.is_dense, shape=x.shape)
+            suits = partial(bodies.is_walkable, lefts[param]) if param in lefts else is_packed
+            steps, self._placement.homes[param] = self._suitable(x, suits)
+            drafts += steps
+        (part,) = body.results
+        inside = self._inside(
+            body, (), lambda: self._deliver(part, home.shifted(prim.corner, part.shape), node)
+        )
+
+        def finish() -> Step:
+            kernels = tuple(step for step in _finished(inside) if isinstance(step, Nest | Gemm))
+            blocks = Blocks(dict(prim.counts), dict(prim.lengths), kernels, {})
+            memory.give_scratch(blocks, home.storage)
+            return blocks
+
+        return [*drafts, finish]
 
     def _branch(self, node: Node) -> list[Draft]:
         def end() -> list[Draft]:

@@ -11,7 +11,7 @@ from onnxkiln.compiler.indices import Index, generic_index, linear
 from onnxkiln.dims import Shape, Size, Symbol
 from onnxkiln.dtypes import Array, DType
 
-Kind = Literal["input", "output", "weight", "arena", "growing", "alias", "local"]
+Kind = Literal["input", "output", "weight", "arena", "growing", "alias", "local", "context"]
 
 
 @dataclass(eq=False)
@@ -20,7 +20,7 @@ class Storage:
 
     The caller provides an `input` or `output`, and the planner places an `arena`. A `growing` one is
     resized as a loop fills it, an `alias` points at the result of the branch that ran, and a `local`
-    is on a kernel's stack.
+    is on a kernel's stack. The `context` is the run's own record, for a kernel that calls others.
     """
 
     kind: Kind

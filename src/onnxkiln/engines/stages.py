@@ -29,7 +29,8 @@ def build(block: Block, names: Sequence[str] = (), module: Module | None = None)
         raise UnsupportedError(f"an input or output has more than {MOST_AXES} axes")
     module = module or Module(this_machine())
     module.add("model", compile_block(block, this_machine()))
-    path = cache.compiled(runtime_file("kiln_types.h") + module.source() + ENTRY_POINTS)
+    first, *others = (runtime_file("kiln_types.h") + unit for unit in module.units())
+    path = cache.compiled(first + ENTRY_POINTS, *others)
     weights = aligned_bytes(module.weights_size)
     for offset, data in module.weights():
         weights[offset : offset + data.size] = data

@@ -69,16 +69,18 @@ def _digest(path: Path) -> bytes:
     return hashlib.sha256(path.read_bytes()).hexdigest().encode()
 
 
-def compiled(source: str) -> Path:
-    """The shared library for this C source, which is kept beside it."""
-    library = folder() / f"{key(source)}.so"
+def compiled(*units: str) -> Path:
+    """The shared library for these C sources, which are kept beside it."""
+    library = folder() / f"{key(*units)}.so"
     if not is_intact(library):
         from filelock import FileLock  # slow to import, and a cache hit needs no lock
 
         with _as_toolchain_error(), FileLock(library.with_suffix(".lock")):
             if not is_intact(library):
                 with writing() as scratch:
-                    (c_file := scratch / f"{library.stem}.c").write_text(source)
-                    toolchain.build(c_file, scratch / library.name)
-                    c_file.with_suffix(".sum").write_bytes(_digest(scratch / library.name))
+                    files = [scratch / f"{library.stem}{f'.{n}' * bool(n)}.c" for n in range(len(units))]
+                    for file, unit in zip(files, units):
+                        file.write_text(unit)
+                    toolchain.build(files, built := scratch / library.name)
+                    built.with_suffix(".sum").write_bytes(_digest(built))
     return library

@@ -6,14 +6,16 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from onnxkiln.errors import ToolchainError
+from onnxkiln.options import usable_cores
 
 # No -ffast-math: NaN, infinity and rounding must behave as they do in NumPy.
-_FLAGS = ["-std=c11", "-O2", "-g0", "-fPIC", "-shared", "-fno-math-errno", "-fwrapv", "-fomit-frame-pointer"]
+_FLAGS = ["-std=c11", "-O2", "-g0", "-fPIC", "-fno-math-errno", "-fwrapv", "-fomit-frame-pointer"]
+_LINK_FLAGS = ["-shared", *["-undefined", "dynamic_lookup"] * (sys.platform == "darwin")]
 
 
 def command() -> list[str]:
@@ -21,7 +23,7 @@ def command() -> list[str]:
     if os.name != "posix":
         raise ToolchainError("the native engine needs Linux or another POSIX system")
     native = "-march=native" if os.uname().machine == "x86_64" else "-mcpu=native"
-    flags = [*_FLAGS, native, *(["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else [])]
+    flags = [*_FLAGS, native]
     if chosen := shlex.split(os.environ.get("ONNXKILN_CC", "")):
         return [shutil.which(chosen[0]) or chosen[0], *flags, *chosen[1:]]
     package = importlib.util.find_spec("ziglang")
@@ -41,29 +43,33 @@ def identity() -> str:
     return f"{program} {status.st_size} {status.st_mtime_ns} {flags}"
 
 
-@contextmanager
-def _announced(source: Path) -> Iterator[None]:
-    """On a terminal, say what the wait is for, and wipe the line afterwards."""
-    if sys.stderr is None or not sys.stderr.isatty():
-        yield
-        return
-    kernels = source.read_text().count("*/\nKILN_KERNEL(")
-    line = f"onnxkiln: compiling {f'{kernels} kernels' if kernels else 'its support code'}, once..."
-    print(line, end="\r", file=sys.stderr, flush=True)
-    try:
-        yield
-    finally:
-        print(" " * len(line), end="\r", file=sys.stderr, flush=True)
+def build(sources: Sequence[Path], library: Path) -> None:
+    """Compile the sources side by side, with a progress bar on a terminal, and link them."""
+    from concurrent.futures import ThreadPoolExecutor, as_completed
+
+    from onnxkiln.progress import Progress
+
+    with TemporaryDirectory(dir=library.parent) as scratch, ThreadPoolExecutor(usable_cores()) as pool:
+        objects = [Path(scratch, f"{number}.o") for number in range(len(sources))]
+        steps: list[list[str | Path]] = [
+            ["-c", source, "-o", target] for source, target in zip(sources, objects)
+        ]
+        if len(sources) == 1:
+            steps = [[*_LINK_FLAGS, *sources, "-o", library]]
+        jobs = [pool.submit(run, [*command(), *step], scratch) for step in steps]
+        with Progress("onnxkiln: compiling", len(jobs), "file") as progress:
+            for job in as_completed(jobs):
+                job.result()
+                progress.update()
+        if len(sources) > 1:
+            run([*command(), *_LINK_FLAGS, *objects, "-o", library], scratch)
 
 
-def build(source: Path, library: Path) -> None:
-    scratch = {name: str(source.parent / "zig") for name in ("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR")}
-    arguments = [*command(), str(source), "-o", str(library)]
+def run(arguments: Sequence[str | Path], scratch: str) -> None:
+    """Run a compiler. zig keeps what it makes along the way in the scratch folder."""
+    environment = os.environ | dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), scratch)
     try:
-        with _announced(source):
-            done = subprocess.run(
-                arguments, env=os.environ | scratch, capture_output=True, text=True, errors="replace"
-            )
+        done = subprocess.run(arguments, env=environment, capture_output=True, text=True, errors="replace")
     except OSError as error:
         raise ToolchainError(f"cannot start the C compiler {arguments[0]}: {error.strerror}") from error
     if done.returncode:

@@ -57,10 +57,10 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 
 def _grouped_product(a: Tensor, b: Tensor) -> Tensor:
-    """A product per head. Heads of `a` that share one of `b` stack their rows, so `b` is not repeated."""
+    """A product per head. Heads of `a` that share one of `b` are grouped, so `b` is not repeated."""
     (batch, heads, rows, depth), shared = a.shape, b.shape[1]
-    stacked = tn.reshape(a, [batch, shared, heads // shared * rows, depth])
-    product = tn.matmul(stacked, tn.reshape(tn.cast(b, a.dtype), [batch, *b.shape[1:]]))
+    groups = tn.reshape(a, [batch, shared, heads // shared, rows, depth])
+    product = tn.matmul(groups, tn.reshape(tn.cast(b, a.dtype), [batch, shared, 1, *b.shape[2:]]))
     return tn.reshape(product, [batch, heads, rows, b.shape[3]])
 
 

@@ -43,36 +43,55 @@ KILN_INLINE kiln_vu32 kiln_splat_group(const void *p) {
   return kiln_splat_vu32(group);
 }
 
+#if defined(__AVX512VNNI__) && KILN_VECTOR_BYTES == 64
+#define KILN_VNNI(instruction) __asm__(instruction " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#elif defined(__AVXVNNI__) && KILN_VECTOR_BYTES == 32
+#define KILN_VNNI(instruction) __asm__("%{vex%} " instruction " %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
+#endif
+
+typedef short kiln_halves __attribute__((vector_size(KILN_VECTOR_BYTES)));
+
 KILN_INLINE kiln_vu32 kiln_fma_i16_groups(kiln_vu32 a, kiln_vu32 b, kiln_vu32 sum) {
-  typedef short halves __attribute__((vector_size(KILN_VECTOR_BYTES), unused));
-#if defined(KILN_AVX2)
-  sum += (kiln_vu32)__builtin_ia32_pmaddwd256((halves)a, (halves)b);
+#if defined(KILN_VNNI)
+  KILN_VNNI("vpdpwssd");
+  return sum;
+#elif defined(KILN_AVX2)
+  sum += (kiln_vu32)__builtin_ia32_pmaddwd256((kiln_halves)a, (kiln_halves)b);
   __asm__("" : "+x"(sum)); /* or the compiler regroups the additions, and runs out of registers */
   return sum;
 #elif defined(__AVX512BW__) && defined(__clang__) && KILN_VECTOR_BYTES == 64
-  return sum + (kiln_vu32)__builtin_ia32_pmaddwd512((halves)a, (halves)b);
+  return sum + (kiln_vu32)__builtin_ia32_pmaddwd512((kiln_halves)a, (kiln_halves)b);
 #else
   const kiln_vi32 x = (kiln_vi32)a, y = (kiln_vi32)b;
   return sum + (kiln_vu32)(kiln_wrap_i16_lanes(x) * kiln_wrap_i16_lanes(y)) + (kiln_vu32)((x >> 16) * (y >> 16));
 #endif
 }
 
-/* Unsigned bytes by signed ones. The compiler has made sure that a pair's sum fits in 16 bits. */
+/* A group's even or odd signed bytes, as int16s. */
+KILN_INLINE kiln_vu32 kiln_odd_bytes(kiln_vu32 x) { return (kiln_vu32)((kiln_halves)x >> 8); }
+KILN_INLINE kiln_vu32 kiln_even_bytes(kiln_vu32 x) { return kiln_odd_bytes(x << 8); }
+
+/* Unsigned bytes by signed ones. Unless they are of full range, a pair's sum is known to fit in 16 bits. */
 KILN_INLINE kiln_vu32 kiln_fma_u8_groups(kiln_vu32 a, kiln_vu32 b, kiln_vu32 sum) {
-  typedef char bytes __attribute__((vector_size(KILN_VECTOR_BYTES), unused));
-  const kiln_vu32 ones = kiln_splat_vu32(0x10001);
-#if defined(__AVX512VNNI__) && KILN_VECTOR_BYTES == 64
-  __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#if defined(KILN_VNNI)
+  KILN_VNNI("vpdpbusd");
   return sum;
-#elif defined(__AVXVNNI__) && KILN_VECTOR_BYTES == 32
-  __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
-  return sum;
-#elif defined(KILN_AVX2)
-  return kiln_fma_i16_groups((kiln_vu32)__builtin_ia32_pmaddubsw256((bytes)a, (bytes)b), ones, sum);
+#elif defined(KILN_AVX2) && !defined(KILN_FULL_RANGE_BYTES)
+  typedef char bytes __attribute__((vector_size(KILN_VECTOR_BYTES)));
+  const kiln_vu32 pairs = (kiln_vu32)__builtin_ia32_pmaddubsw256((bytes)a, (bytes)b);
+  return kiln_fma_i16_groups(pairs, kiln_splat_vu32(0x10001), sum);
 #else
-  typedef short halves __attribute__((vector_size(KILN_VECTOR_BYTES)));
-  const halves even = (halves)((b << 8) & 0xFF00FF00u) >> 8, odd = (halves)b >> 8;
-  const halves pairs = (halves)(a & 0xFF00FFu) * even + (halves)(a >> 8 & 0xFF00FFu) * odd;
-  return kiln_fma_i16_groups((kiln_vu32)pairs, ones, sum);
+  sum = kiln_fma_i16_groups(a & 0xFF00FFu, kiln_even_bytes(b), sum);
+  return kiln_fma_i16_groups(a >> 8 & 0xFF00FFu, kiln_odd_bytes(b), sum);
+#endif
+}
+
+KILN_INLINE kiln_vu32 kiln_fma_i8_groups(kiln_vu32 a, kiln_vu32 b, kiln_vu32 sum) {
+#if defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD) && KILN_VECTOR_BYTES == 16
+  __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
+  return sum;
+#else
+  sum = kiln_fma_i16_groups(kiln_even_bytes(a), kiln_even_bytes(b), sum);
+  return kiln_fma_i16_groups(kiln_odd_bytes(a), kiln_odd_bytes(b), sum);
 #endif
 }

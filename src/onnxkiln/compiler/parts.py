@@ -1,0 +1,156 @@
+"""From a part of one operand to the part of the result that it decides, primitive by primitive."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeAlias
+
+from onnxkiln import dims
+from onnxkiln.compiler.contraction import Contract
+from onnxkiln.compiler.indices import Local, linear, matching_runs, unravel
+from onnxkiln.compiler.winograd import Mix
+from onnxkiln.dims import Shape, Size, Symbol
+from onnxkiln.prims.graph import Node, Prim
+from onnxkiln.prims.indexing import Move, Reshape, Slice, Transpose, Windows
+from onnxkiln.prims.loops import Bitcast, Cast, Map, Reduce
+
+
+class Span(NamedTuple):
+    start: Size
+    length: Size
+
+
+Part: TypeAlias = dict[int, Span]
+"""A span for each axis that is cut. The parts of one value never overlap, and together they are all of it."""
+
+
+@dataclass(frozen=True)
+class Narrowed:
+    """How a node makes one part of its result: with this primitive, from these parts of its operands."""
+
+    prim: Prim
+    operands: list[Part]
+    result: Part
+
+
+def shape_of(part: Part, whole: Shape) -> Shape:
+    return tuple(part[axis].length if axis in part else length for axis, length in enumerate(whole))
+
+
+def corner_of(part: Part, whole: Shape) -> Shape:
+    return tuple(part[axis].start if axis in part else 0 for axis in range(len(whole)))
+
+
+def opened(node: Node, result: Part) -> Narrowed:
+    """For a `Contract` or a `Mix` whose operands are there in whole."""
+    if isinstance(node.prim, Contract):
+        return _product(node, node.prim, {}, result)
+    return Narrowed(node.prim, [result], result)
+
+
+def followed(node: Node, position: int, part: Part) -> Narrowed | None:
+    """None if the result's elements would need some from outside this part of the operand at `position`."""
+    prim, source, shape = node.prim, node.inputs[position].shape, node.outputs[0].shape
+    if isinstance(prim, Contract):
+        axes = _same_axes(prim, part) if position == 0 else None
+        return None if axes is None else _product(node, prim, part, axes)
+    result = _moved(prim, source, shape, part)
+    if result is None:
+        return None
+    if isinstance(prim, Move | Map):
+        prim = replace(prim, shape=shape_of(result, shape))
+    if not isinstance(prim, Map):
+        return Narrowed(prim, [part], result)
+    return Narrowed(prim, [_repeated(result, len(shape), x.shape) for x in node.inputs], result)
+
+
+def _moved(prim: Prim, source: Shape, shape: Shape, part: Part) -> Part | None:
+    match prim:
+        case Map() | Cast() | Bitcast():
+            return {axis + len(shape) - len(source): span for axis, span in part.items()}
+        case Mix(matrices) if max(part) < len(source) - 1 - len(matrices):
+            return part
+        case Reduce(_, axes) if part.keys().isdisjoint(axes):
+            return {axis - sum(gone < axis for gone in axes): span for axis, span in part.items()}
+        case Transpose(_, order):
+            return {order.index(axis): span for axis, span in part.items()}
+        case Reshape():
+            return _reshaped(source, shape, part)
+        case Slice(_, starts, steps) if all((starts[axis], steps[axis]) == (0, 1) for axis in part):
+            return {
+                a: span if shape[a] == source[a] else _clipped(span, shape[a]) for a, span in part.items()
+            }
+        case Windows():
+            return _pooled(prim, len(source), part)
+    return None
+
+
+def _repeated(result: Part, rank: int, operand: Shape) -> Part:
+    shifted = ((axis - rank + len(operand), span) for axis, span in result.items())
+    return {axis: span for axis, span in shifted if axis >= 0 and operand[axis] != 1}
+
+
+def _clipped(span: Span, length: Size) -> Span:
+    return Span(span.start, dims.maximum(dims.minimum(span.length, length - span.start), 0))
+
+
+def _reshaped(old: Shape, new: Shape, part: Part) -> Part | None:
+    result: Part = {}
+    for before, after in matching_runs(old, new):
+        sources = [axis for axis in range(len(old))[before] if old[axis] != 1]
+        targets = [axis for axis in range(len(new))[after] if new[axis] != 1]
+        cut = [axis for axis in sources if axis in part]
+        if not cut:
+            continue
+        inner, new_inner = (
+            dims.product(s[axis] for axis in axes[1:]) for s, axes in ((old, sources), (new, targets))
+        )
+        sizes = [size * inner for size in part[cut[0]]]
+        if targets and cut == sources[:1] and all(size % new_inner == 0 for size in sizes):
+            result[targets[0]] = Span(*(size // new_inner for size in sizes))
+        elif targets and cut == sources and all(part[axis].length == 1 for axis in cut):
+            position = linear([part[axis].start for axis in cut], [old[axis] for axis in cut])
+            starts = unravel(position, [new[axis] for axis in targets])
+            result |= {axis: Span(start, 1) for axis, start in zip(targets, starts)}
+        else:
+            return None
+    return result
+
+
+def _pooled(prim: Windows, rank: int, part: Part) -> Part | None:
+    """Windows that do not overlap stay inside a part, if the part starts where one of them does."""
+    result, outer = dict(part), rank - len(prim.strides)
+    for axis, (stride, dilation, taps) in enumerate(
+        zip(prim.strides, prim.dilations, prim.shape[rank:]), outer
+    ):
+        if axis in part:
+            start, length = part[axis]
+            if start % stride != 0 or dims.lt((taps - 1) * dilation, stride) != 1:
+                return None
+            result[axis] = _clipped(Span(start // stride, dims.ceil_div(length, stride)), prim.shape[axis])
+    return result
+
+
+def _same_axes(prim: Contract, part: Part) -> Part | None:
+    """The product's axes that walk the cut axes of its left operand, one for one."""
+    walkers = {axis.dim: position for position, axis in enumerate(prim.axes)}
+    single: dict[Symbol, Size] = {depth: 0 for depth in prim.depths if depth.extent == 1}
+    result: Part = {}
+    for axis, span in part.items():
+        index, others = dims.substitute(prim.index[axis], single), prim.index[:axis] + prim.index[axis + 1 :]
+        if not isinstance(index, dims.Dim) or index not in walkers:
+            return None
+        if prim.axes[walkers[index]] in dims.symbols_of(*others):
+            return None
+        result[walkers[index]] = span
+    return result
+
+
+def _product(node: Node, prim: Contract, left: Part, result: Part) -> Narrowed:
+    axes = tuple(Local(x.name, result[i].length) if i in result else x for i, x in enumerate(prim.axes))
+    inside: dict[Symbol, Size] = {prim.axes[i]: axes[i].dim for i in result}
+    outside: dict[Symbol, Size] = {prim.axes[i]: span.start + axes[i].dim for i, span in result.items()}
+    index = tuple(
+        dims.substitute(i, inside if axis in left else outside) for axis, i in enumerate(prim.index)
+    )
+    counts = tuple(dims.substitute(count, outside) for count in prim.counts)
+    right = {axis: span for axis, span in result.items() if node.inputs[1].shape[axis] != 1}
+    return Narrowed(Contract(axes, prim.depths, counts, index), [left, right], result)

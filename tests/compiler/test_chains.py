@@ -1,0 +1,127 @@
+"""Chains of kernels that run a block at a time give the same results, in less memory."""
+
+import numpy as np
+import pytest
+from support import by_onnxruntime, check, ints, model, node, normal, symbolic
+
+import onnxkiln
+from onnxkiln import target
+from onnxkiln.compiler.program import Blocks, all_steps
+from onnxkiln.compiler.schedule import compile_block
+from onnxkiln.engines import tracing
+from onnxkiln.source import Source
+
+
+def chained(proto):
+    """The types of the nodes in each chain."""
+    graph = Source.of(proto).graph
+    traced = tracing.trace(graph, [tracing.declared_form(port) for port in graph.inputs], optimistic=True)
+    steps = all_steps(compile_block(traced.block, target.AVX2).steps)
+    kinds = {each.label: proto.graph.node[i].op_type for i, each in enumerate(graph.nodes)}
+    return [{kinds[label] for label in step.origins} for step in steps if isinstance(step, Blocks)]
+
+
+def spelt_out_attention():
+    return [
+        node("Transpose", "k", "kt", perm=[0, 1, 3, 2]),
+        node("MatMul", "q kt", "scores"),
+        node("Add", "scores mask", "masked"),
+        node("Softmax", "masked", "p"),
+        node("MatMul", "p v"),
+    ]
+
+
+def attention_feeds(batch, heads, queries, keys):
+    shapes = {"q": (heads, queries, 8), "k": (heads, keys, 8), "v": (heads, keys, 9), "mask": (1, 1, keys)}
+    return {name: normal(batch, *shape, seed=seed) for seed, (name, shape) in enumerate(shapes.items())}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_spelt_out_attention_is_one_chain(tiny_blocks, dynamic):
+    feeds = attention_feeds(2, 3, 23, 19)
+    proto = model(spelt_out_attention(), feeds, shapes=symbolic(feeds) if dynamic else None)
+    assert chained(proto) == [{"MatMul", "Add", "Softmax"}]
+    check(proto, feeds, atol=1e-5)
+    for sizes in [(1, 3, 1, 19), (3, 2, 0, 7), (2, 2, 40, 1)] * dynamic:
+        other = attention_feeds(*sizes)
+        exponentials = np.exp(other["q"] @ other["k"].swapaxes(2, 3) + other["mask"])
+        check(proto, other, [exponentials / exponentials.sum(-1, keepdims=True) @ other["v"]], atol=1e-5)
+
+
+@pytest.mark.parametrize("causal", [0, 1])
+@pytest.mark.parametrize("shared_heads", [2, 4])
+def test_the_attention_operator_is_one_chain(tiny_blocks, causal, shared_heads):
+    feeds = {"q": normal(2, 4, 21, 8), "k": normal(2, shared_heads, 21, 8, seed=1)}
+    feeds["v"] = normal(2, shared_heads, 21, 8, seed=2)
+    shapes = {name: ["batch", x.shape[1], "length", 8] for name, x in feeds.items()}
+    proto = model([node("Attention", "q k v", is_causal=causal)], feeds, opset=23, shapes=shapes)
+    assert chained(proto) == [{"Attention"}]
+    check(proto, feeds, atol=1e-5)
+
+
+def test_memory_for_attention_grows_in_step_with_the_sequence():
+    feeds = attention_feeds(1, 4, 5, 5)
+    proto = model(spelt_out_attention(), feeds, shapes=symbolic(feeds))
+    peak = onnxkiln.infer_sizes(proto).peak_bytes
+    short, long = (peak.evaluate({"d4": 4, "d8": 8, "d9": 9, "d5": length}) for length in (2_000, 20_000))
+    assert long < 11 * short
+    assert long < 20_000**2 // 10
+
+
+def convolution_with_pooling(taps, pool, **attributes):
+    nodes = [
+        node("Conv", "x w b", "c", pads=[taps // 2] * 4),
+        node("Relu", "c", "r"),
+        node(pool, "r", **attributes),
+    ]
+    return nodes, {"w": normal(17, 16, taps, taps) * 0.1, "b": normal(17)}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("taps", "pool"), [(1, "MaxPool"), (3, "MaxPool"), (5, "AveragePool")])
+def test_pooling_joins_the_convolution(tiny_blocks, dynamic, taps, pool):
+    feeds = {"x": normal(3, 16, 21, 27)}
+    nodes, constants = convolution_with_pooling(taps, pool, kernel_shape=[2, 2], strides=[2, 2])
+    proto = model(nodes, feeds, constants=constants, shapes={"x": ["n", 16, "h", "w"]} if dynamic else None)
+    assert chained(proto) == [{"Conv", "Relu", pool}]
+    for x in [feeds["x"], *[normal(1, 16, 2, 3), normal(2, 16, 40, 8)] * dynamic]:
+        check(proto, {"x": x}, atol=1e-4)
+
+
+@pytest.mark.parametrize(("size", "stride"), [(3, 2), (3, 3), (2, 5), (2, 1)])
+def test_windows_that_straddle_blocks_are_right(tiny_blocks, size, stride):
+    feeds = {"x": normal(2, 16, 23, 29)}
+    for taps in (1, 3):
+        nodes, weights = convolution_with_pooling(
+            taps, "MaxPool", kernel_shape=[size] * 2, strides=[stride] * 2
+        )
+        check(model(nodes, feeds, constants=weights, shapes={"x": ["n", 16, "h", "w"]}), feeds, atol=1e-4)
+
+
+def test_a_value_wanted_elsewhere_ends_the_chain(tiny_blocks):
+    feeds, w = {"x": normal(31, 12)}, {"w": normal(12, 12) * 0.3, "axes": ints(0)}
+    nodes = [
+        node("MatMul", "x w", "a"),
+        node("Tanh", "a", "b"),
+        node("MatMul", "b w", "c"),
+        node("Add", "c x", "d"),
+        node("MatMul", "d w", "e"),
+        node("ReduceMax", "d axes", "top"),
+        node("Sub", "e top"),
+    ]
+    proto = model(nodes, feeds, constants=w, shapes={"x": ["n", 12]})
+    assert chained(proto) == [{"MatMul", "Tanh", "Add"}]
+    check(proto, feeds, atol=1e-5)
+    check(model(nodes, feeds, "y b", w, shapes={"x": ["n", 12]}), feeds, atol=1e-5)
+
+
+def test_blocks_give_the_same_bits_on_any_number_of_threads():
+    feeds = attention_feeds(2, 5, 300, 700)
+    proto = model(spelt_out_attention(), feeds, shapes=symbolic(feeds))
+    sessions = (
+        onnxkiln.InferenceSession(proto, onnxkiln.SessionOptions(intra_op_num_threads=n)) for n in (1, 3, 64)
+    )
+    alone, *others = (session.run(None, feeds)[0] for session in sessions)
+    np.testing.assert_allclose(alone, by_onnxruntime(proto, feeds)[0], atol=1e-5)
+    for shared in others:
+        np.testing.assert_array_equal(shared, alone)
