@@ -5,6 +5,7 @@ import pytest
 from support import by_reference, check, model, node, normal, symbolic
 
 from onnxkiln import target
+from onnxkiln.cgen import module
 from onnxkiln.compiler.program import Blocks, Gemm, Nest, all_steps
 from onnxkiln.compiler.schedule import compile_block
 from onnxkiln.engines import stages, tracing
@@ -110,3 +111,12 @@ def test_signed_bytes_times_weights_of_reduced_range_stay_bytes():
     proto = model([node("MatMulInteger", "x w zero")], feeds, constants={"w": w})
     assert [kernel.b.storage.dtype for kernel in kernels(proto) if isinstance(kernel, Gemm)] == [np.int8]
     check(proto, feeds, [(feeds["x"].astype(np.int32) + 7) @ w.astype(np.int32)])
+
+
+def test_a_model_compiles_in_several_pieces(monkeypatch, tmp_path):
+    monkeypatch.setattr(module, "_UNIT_CHARACTERS", 500)
+    monkeypatch.setenv("ONNXKILN_CACHE_DIR", str(tmp_path))
+    feeds = {"x": normal(9, 16)}
+    nodes = [node("MatMul", "x w", "h"), node("CumSum", "h axis", "c"), node("Softmax", "c")]
+    check(model(nodes, feeds, constants={"w": normal(16, 16), "axis": np.int64(0)}), feeds, atol=1e-5)
+    assert list(tmp_path.glob("*.2.c"))

@@ -55,8 +55,8 @@ class Module:
         units = ["\n".join(self._mains), *[""] * count]
         for text in sorted(self._definitions.values(), key=len, reverse=True):
             units[min(range(1, count + 1), key=lambda unit: len(units[unit]))] += f"\n{text}"
-        linkage = '#define KILN_LINKAGE __attribute__((visibility("hidden")))\n'
-        head = linkage + self._support() + "".join(f"{head};\n" for head in self._definitions)
+        linkage = '#undef KILN_LINKAGE\n#define KILN_LINKAGE __attribute__((visibility("hidden")))\n'
+        head = self._support() + linkage + "".join(f"{head};\n" for head in self._definitions)
         return [head + unit for unit in units]
 
     def _support(self) -> str:

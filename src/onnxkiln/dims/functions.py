@@ -1,6 +1,7 @@
 """Division, extrema and conditions on sizes, simplified as far as can be proved."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 
@@ -288,4 +289,12 @@ def _calls(size: Size) -> int:
 def _rebuilt(size: Size, replace: Callable[[Atom], Size]) -> Size:
     if not isinstance(size, Dim):
         return size
-    return sum((c * product(map(replace, m)) for m, c in terms_of(size)), start=0)
+    total: defaultdict[Monomial, int] = defaultdict(int)
+    for monomial, coefficient in terms_of(size):
+        factors = [replace(atom) for atom in monomial]
+        if all(factor is atom.dim for factor, atom in zip(factors, monomial)):
+            total[monomial] += coefficient
+            continue
+        for changed, multiple in terms_of(product(factors)):
+            total[changed] += coefficient * multiple
+    return from_terms(total.items())

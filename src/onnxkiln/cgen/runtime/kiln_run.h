@@ -20,9 +20,7 @@
 #define KILN_PRAGMA(text) _Pragma(#text)
 #define KILN_UNROLL(count) KILN_PRAGMA(GCC unroll count)
 
-#ifndef KILN_LINKAGE
 #define KILN_LINKAGE static
-#endif
 #define KILN_FUNCTION KILN_LINKAGE KILN_NOINLINE
 #define KILN_KERNEL(name) KILN_FUNCTION void name(const kiln_arg *arg, int64_t first, int64_t last)
 #define KILN_WEIGHTS(offset) ((char *)context->weights + (offset))
