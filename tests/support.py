@@ -1,10 +1,13 @@
 """Build small models, and compare the engines and shape inference with an outside oracle."""
 
+import importlib.util
 import os
+import shutil
 
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
@@ -12,6 +15,19 @@ import onnxkiln
 
 ENGINES = os.environ.get("ONNXKILN_TEST_ENGINES", "numpy,native").split(",")
 ML = "ai.onnx.ml"
+
+
+def _missing(what):
+    """Tests that need more than the `dev` extra are skipped without it, except in CI."""
+    (pytest.fail if os.environ.get("ONNXKILN_TEST_EVERYTHING") else pytest.skip)(f"{what} is not installed")
+
+
+def program(name):
+    return shutil.which(name) or _missing(name)
+
+
+def package(name):
+    return importlib.import_module(name) if importlib.util.find_spec(name) else _missing(name)
 
 
 def normal(*shape, dtype=np.float32, seed=0):

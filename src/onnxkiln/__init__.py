@@ -13,6 +13,7 @@ from onnxkiln.errors import (
     OperandError,
     ToolchainError,
     UnsupportedError,
+    VerificationError,
 )
 from onnxkiln.exporting import export
 from onnxkiln.inference import Sizes, infer_shapes, infer_sizes, infer_types
@@ -33,6 +34,7 @@ __all__ = [
     "Sizes",
     "ToolchainError",
     "UnsupportedError",
+    "VerificationError",
     "export",
     "infer_shapes",
     "infer_sizes",

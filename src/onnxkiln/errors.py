@@ -31,5 +31,9 @@ class ToolchainError(OnnxkilnError):
     """The C compiler or the cache could not produce a library."""
 
 
+class VerificationError(OnnxkilnError):
+    """An export does not give the NumPy engine's results."""
+
+
 class FallbackWarning(UserWarning):
     """With `engine="auto"`, some numeric work runs in NumPy."""

@@ -40,6 +40,9 @@ class InferenceSession:
     `engine="native"` runs all numeric work as compiled C, or raises `UnsupportedError`. `"numpy"`
     interprets, and needs no compiler. `"auto"` is native wherever it can be and NumPy for the rest.
     `providers` is accepted for onnxruntime's sake: everything runs on the CPU.
+
+    A `torch.nn.Module` needs `example_inputs`: a tensor, or a tuple or dictionary of its arguments.
+    `dynamic_shapes` is passed on to `torch.onnx.export`.
     """
 
     def __init__(
@@ -48,10 +51,14 @@ class InferenceSession:
         sess_options: SessionOptions | None = None,
         providers: Sequence[Any] | None = None,
         engine: str = "auto",
+        *,
+        example_inputs: Any = None,
+        dynamic_shapes: Any = None,
     ) -> None:
         if engine not in ENGINES:
             raise InputError(f"the engine is {engine!r}; expected one of {', '.join(map(repr, ENGINES))}")
-        self._source, self._engine, self._threads = Source.of(model), engine, thread_count(sess_options)
+        self._engine, self._threads = engine, thread_count(sess_options)
+        self._source = Source.of(model, example_inputs, dynamic_shapes)
         self._plans: dict[tuple[tuple[str, ...], tuple[str, ...]], Run] = {}
         warn_of_ignored(sess_options)
         library: Library | None

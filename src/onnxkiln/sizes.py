@@ -95,7 +95,7 @@ def _peak(program: Program) -> Size | None:
             return None
         if any(storage.kind == "growing" for storage in storages_of(step)):
             return None
-    return memory.offsets(program.arena)[-1] + memory.ALIGNMENT
+    return memory.arena_size(program) + memory.ALIGNMENT
 
 
 def _scratch(program: Program) -> dict[str, Size]:

@@ -11,15 +11,16 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from onnxkiln.errors import InputError, ModelError
+from onnxkiln.frontend import pytorch
 
 if TYPE_CHECKING:
     from onnxkiln.frontend.graph import Graph
 
 Model: TypeAlias = "str | os.PathLike[str] | bytes | Any"
-"""A path, a serialised model or an `onnx.ModelProto`."""
+"""A path, a serialised model, an `onnx.ModelProto`, or a PyTorch module or exported program."""
 
 
 _HELD_BYTES = 1 << 22
@@ -49,19 +50,23 @@ class Source:
     """The digests of the external files that a cached library was made from."""
 
     @staticmethod
-    def of(model: Model) -> Source:
+    def of(model: Model, example_inputs: Any = None, dynamic_shapes: Any = None) -> Source:
+        path = Path(model).absolute() if isinstance(model, str | os.PathLike) else None
+        if pytorch.is_program(model) or (path is not None and path.suffix == ".pt2"):
+            return Source(pytorch.converted(path or model, example_inputs, dynamic_shapes), path)
+        if example_inputs is not None or dynamic_shapes is not None:
+            raise InputError("example_inputs and dynamic_shapes are for a torch.nn.Module only")
         if isinstance(model, bytes | bytearray | memoryview):
             return Source(bytes(model))
-        if isinstance(model, str | os.PathLike):
+        if path is not None:
             try:
-                path = Path(model).absolute()
                 return Source(_File(path) if path.stat().st_size > _HELD_BYTES else path.read_bytes(), path)
             except OSError as error:
                 raise ModelError(f"cannot read the model {model}: {error.strerror}") from error
             except ValueError as error:
                 raise ModelError(f"cannot read the model {model!r:.100}: {error}") from error
         if type(model).__name__ == "ModelProto":
-            return Source(model.SerializeToString())
+            return Source(cast(Any, model).SerializeToString())
         raise InputError(f"expected a path, bytes or an onnx.ModelProto, found {type(model).__name__}")
 
     @property

@@ -57,7 +57,12 @@ class Driver:
 
     def body(self) -> str:
         self._bind_inputs()
-        self._steps(self._program.steps)
+        steps = self._program.steps
+        start = steps.index(self._program.arena)
+        self._steps(steps[:start])
+        self._enter()
+        with self._slices():
+            self._steps(steps[start:])
         for position, (storage, shape) in enumerate(self._program.outputs):
             if storage.kind != "output":
                 self._out.line(f"out[{position}].data = {self._pointer(Pointer(storage))};")
@@ -153,19 +158,17 @@ class Driver:
         self._out.line(self._module.call(routine, Site(self._pointer, self._size, "1" if timed else None)))
 
     def _region(self, region: Region) -> None:
-        *offsets, total = memory.offsets(region)
-        if region is self._program.arena:
-            base = self._enter(total)
-        elif region.slots:
+        (*offsets, total), base = memory.offsets(region), "arena"
+        if region.slots and region is not self._program.arena:
             base = self._reserve(Storage("growing", region.slots[0].storages[0].dtype), total, 0)
         for slot, offset in zip(region.slots, offsets):
             name = self._variable(slot.storages[0])
             self._out.line(f"{name} = {base} + {self._size(offset)};")
             self._pointers.update(dict.fromkeys(slot.storages, name))
 
-    def _enter(self, total: Size) -> str:
+    def _enter(self) -> None:
         """The end of planning, and the start of the run."""
-        out, nbytes = self._out, self._size(total)
+        out, nbytes = self._out, self._size(memory.arena_size(self._program))
         for position, (storage, shape) in enumerate(self._program.outputs):
             planned = storage.kind == "output"
             lengths = [self._size(length) if planned else "-1" for length in shape]
@@ -176,9 +179,27 @@ class Driver:
             args = f"&out[{position}], {len(shape)}, {array}, {size}, !workspace_size"
             out.line(f"KILN_TRY(kiln_output(context, {args}));")
         out.line(f"if (workspace_size) return kiln_planned(context, workspace_size, {nbytes});")
-        out.line("char *arena;")
+        out.line("char *arena = NULL;")
         out.line(f"KILN_TRY(kiln_arena(context, &arena, {nbytes}));")
-        return "arena"
+
+    @contextmanager
+    def _slices(self) -> Iterator[None]:
+        """Inside, the batch's symbol and the ports that have it stand for one slice."""
+        if self._program.batch is None:
+            yield
+            return
+        batch, length = self._program.batch
+        out, name = self._out, self._symbol(batch)
+        out.line(f"const int64_t items = {name}, slice = {self._size(length)};")
+        with out.block("for (int64_t item = 0; item < items; item += slice)"):
+            out.line(f"{name} = kiln_min(slice, items - item);")
+            self._sizes = ChainMap()
+            for storage, shape in (*self._program.inputs, *self._program.outputs):
+                if shape[:1] == (batch.dim,):
+                    here, each = out.name("at"), self._size(storage.nbytes // batch.dim)
+                    out.line(f"char *{here} = (char *){self._pointers[storage]} + item * {each};")
+                    self._pointers[storage] = here
+            yield
 
     def _reserve(self, storage: Storage, nbytes: Size, kept: Size) -> str:
         name = self._variable(storage)

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import click
 
 import onnxkiln
-from onnxkiln.cli import inputs, outputs, timing
+from onnxkiln.cli import exporting, inputs, outputs, timing
 from onnxkiln.session import ENGINES
 
 _PATH = click.Path(path_type=Path, readable=False)
@@ -117,14 +117,7 @@ def _bench(seconds: float, **options: Any) -> None:
         click.echo(_one_line(line))
 
 
-@_commands.command("compile")
-@click.argument("model", type=_PATH)
-@click.option("-o", "--output", type=_PATH, required=True, metavar="DIR", help="The folder to write to.")
-@click.option("--harness", is_flag=True, help="Add a program that runs the model on .npy files.")
-def _compile(model: Path, output: Path, harness: bool) -> None:
-    """Export MODEL as standalone C and C++."""
-    for path in onnxkiln.export(model, output, harness=harness):
-        click.echo(path)
+_commands.add_command(exporting.command)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -9,9 +9,10 @@ from typing import IO
 
 import numpy as np
 
-from onnxkiln import dtypes
-from onnxkiln.dtypes import Array, OptionalType, Port
+from onnxkiln import samples
+from onnxkiln.dtypes import Array
 from onnxkiln.errors import InputError
+from onnxkiln.fixing import with_lengths
 from onnxkiln.source import Source
 
 _NPY, _ZIP = b"\x93NUMPY", b"PK"
@@ -109,42 +110,16 @@ def _archive(file: IO[bytes], path: Path) -> dict[str, Array]:
         raise InputError(f"{path} is cut short, or is not a .npz archive: {error}") from error
 
 
-def made_up(model: Path, given: Mapping[str, Array], dims: Sequence[str], seed: int) -> dict[str, Array]:
-    """The inputs that are not given. A named length is taken from `dims`, or else from those that are."""
-    ports = Source.of(model).graph.inputs
-    lengths = {
-        label: length
-        for port in ports
-        if port.name in given
-        for label, length in zip(port.shape or (), given[port.name].shape)
-        if isinstance(label, str)
-    }
-    labels = sorted({label for port in ports for label in port.shape or () if isinstance(label, str)})
+def lengths(dims: Sequence[str]) -> dict[str, int]:
+    """From the arguments of `--dim`."""
+    found = {}
     for dim in dims:
         label, _, number = dim.rpartition("=")
         if not (label and number.isdecimal()):
             raise InputError(f"--dim is {dim!r}; expected NAME=N, where N is a length")
-        if label not in labels:
-            raise InputError(f"the model's inputs have no dimension '{label}'; they have {labels}")
-        lengths[label] = int(number)
-    generator = np.random.default_rng(seed)
-    missing = (port for port in ports if port.name not in given and not isinstance(port.type, OptionalType))
-    return {port.name: _random(port, lengths, generator) for port in missing}
+        found[label] = int(number)
+    return found
 
 
-def _random(port: Port, lengths: Mapping[str, int], generator: np.random.Generator) -> Array:
-    """Integers are 0 or 1, since they are most often indices or masks."""
-    if not isinstance(port.type, np.dtype) or not dtypes.is_numeric(port.type) or port.shape is None:
-        raise InputError(
-            f"cannot make up the input '{port.name}', which is not a tensor of numbers with a declared rank"
-        )
-    shape = [n if isinstance(n, int) else lengths.get(n or "", 1) for n in port.shape]
-    try:
-        values = (
-            generator.standard_normal(shape)
-            if dtypes.is_float(port.type)
-            else generator.integers(0, 2, shape)
-        )
-    except ValueError as error:
-        raise InputError(f"cannot make up the input '{port.name}' of shape {shape}: {error}") from error
-    return np.asarray(values).astype(port.type)
+def made_up(model: Path, given: Mapping[str, Array], dims: Sequence[str], seed: int) -> dict[str, Array]:
+    return samples.made_up(with_lengths(Source.of(model).graph, lengths(dims)).inputs, given, seed)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from onnxkiln import dims
 from onnxkiln.compiler.expr import Store
@@ -19,12 +19,15 @@ from onnxkiln.compiler.program import (
     Repeat,
     Slot,
     Step,
+    all_steps,
     storages_of,
 )
 from onnxkiln.compiler.storage import Storage
-from onnxkiln.dims import Size
+from onnxkiln.dims import Size, Symbol
 
 ALIGNMENT = 64
+_SLICE_BYTES = 1 << 21
+"""The working memory, for each thread, that is still mostly in a cache."""
 
 
 @dataclass
@@ -109,6 +112,31 @@ def give_scratch(blocks: Blocks, result: Storage) -> None:
             line = ALIGNMENT // storage.dtype.itemsize
             blocks.scratch[storage] = dims.ceil_div(blocks.largest(storage.count), line) * line
             storage.count = THREADS.dim * blocks.scratch[storage]
+
+
+def sliced(program: Program, batch: Symbol) -> Program:
+    """Slices of one length, but for the last. Each reads the weights again, so it must outweigh them."""
+    each = dims.substitute(offsets(program.arena)[-1], {batch: 1, THREADS: 0})
+    if each == 0:
+        return program
+    weights = {
+        id(s.data): s.nbytes
+        for step in all_steps(program.steps)
+        for s in storages_of(step)
+        if s.kind == "weight"
+    }
+    most = dims.maximum((THREADS.dim * _SLICE_BYTES + 2 * sum(weights.values())) // dims.maximum(each, 1), 1)
+    count = dims.maximum(dims.ceil_div(batch.dim, most), 1)
+    return replace(program, batch=(batch, dims.maximum(dims.ceil_div(batch.dim, count), 1)))
+
+
+def arena_size(program: Program) -> Size:
+    total = offsets(program.arena)[-1]
+    if program.batch is None:
+        return total
+    batch, length = program.batch
+    last = (batch.dim - 1) % length + 1  # blocks are evened out, so a shorter slice may have larger ones
+    return dims.maximum(*(dims.substitute(total, {batch: size}) for size in (length, last)))
 
 
 def offsets(region: Region) -> list[Size]:

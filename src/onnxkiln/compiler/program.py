@@ -188,6 +188,8 @@ class Program:
     outputs: tuple[tuple[Storage, Shape], ...]
     """An output whose shape depends on data is in an `arena` storage, not in one from the caller."""
     steps: list[Step]
+    batch: tuple[Symbol, Size] | None = None
+    """A symbol for the length of first axes that may be taken in slices, and how long those should be."""
 
     @property
     def arena(self) -> Region:

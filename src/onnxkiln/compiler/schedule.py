@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from onnxkiln import dims
 from onnxkiln.compiler import bodies, borders, memory
+from onnxkiln.compiler.batches import independent_batch
 from onnxkiln.compiler.chains import cut_into_blocks
 from onnxkiln.compiler.contraction import Blockwise, Contract
 from onnxkiln.compiler.fusion import FUSIBLE, Fusion, Job
@@ -47,11 +48,13 @@ Draft: TypeAlias = Step | Callable[[], Step]
 
 
 def compile_block(block: Block, target: Target) -> Program:
+    batch = independent_batch(block)
     lower_products(block, target)
     cut_into_blocks(block)
     program = _Scheduler(block).program()
     memory.plan(program)
-    return program
+    is_planned = all(storage.kind == "output" for storage, _ in program.outputs)
+    return memory.sliced(program, batch) if batch is not None and is_planned else program
 
 
 def _finished(drafts: Iterable[Draft]) -> list[Step]:

@@ -1,22 +1,62 @@
 """A model as standalone C and C++. The compiler is imported only when it is needed."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from onnxkiln.source import Model, Source
 
 
 def export(
-    model: Model, folder: str | os.PathLike[str], *, name: str | None = None, harness: bool = False
+    model: Model,
+    folder: str | os.PathLike[str],
+    *,
+    name: str | None = None,
+    harness: bool = False,
+    dims: Mapping[str, int] | None = None,
+    constants: Mapping[str, Any] | None = None,
+    target: str | None = None,
+    library: str | None = None,
+    single_header: bool = False,
+    weights: str = "auto",
+    threads: int = 1,
+    verify: bool | Mapping[str, Any] = False,
+    tolerance: float = 1e-3,
+    example_inputs: Any = None,
+    dynamic_shapes: Any = None,
 ) -> list[Path]:
     """Write `NAME.h`, `NAME.c`, `NAME.hpp` and, for large weights, `NAME.weights`. Returns their paths.
 
-    `name` is a C identifier; by default it comes from the model's file name, or is `model`. `harness`
-    adds `NAME_main.c`, a program that reads and writes `.npy` files. What cannot be exported raises
-    `UnsupportedError`, and nothing is written.
-    """
-    from onnxkiln.exporting import files, names, programs
+    The folder also gets a `CMakeLists.txt`, which builds every export in it. What cannot be exported raises
+    `UnsupportedError`. After any failure nothing is written.
 
-    source = Source.of(model)
+    - `name` is a C identifier; by default it comes from the model's file name, or is `model`.
+    - `harness` adds `NAME_main.c`, a program that reads and writes `.npy` files.
+    - `dims` fixes lengths, by a dimension's name or as `INPUT:AXIS`. `constants` fixes whole inputs.
+    - `target` tunes for a kind of CPU, such as `avx512`, or a platform, such as `aarch64-linux-gnu`.
+    - `library`, `static` or `shared`, also compiles the code for that target.
+    - `single_header` puts the three source files into `NAME.h`.
+    - `weights` is `embedded`, `file`, or `auto` to decide by their size.
+    - `threads` above 1 lets each run use so many, through pthreads.
+    - `verify`, True or some feeds, builds the export and compares it with the NumPy engine. An error above
+      `tolerance` times an output's largest value raises `VerificationError`.
+    - `example_inputs` and `dynamic_shapes` are for a `torch.nn.Module`, as in `InferenceSession`.
+    """
+    from onnxkiln.exporting import files, folders, libraries, names, programs, verification
+    from onnxkiln.exporting.choices import Choices
+    from onnxkiln.exporting.platforms import Platform
+    from onnxkiln.fixing import with_constants, with_lengths
+
+    source = Source.of(model, example_inputs, dynamic_shapes)
     name = names.for_file(source.path) if name is None else names.checked(name)
-    return files.write(Path(folder), files.render(name, programs.compiled(source.graph), harness=harness))
+    choices = Choices(name, Platform.named(target), harness, single_header, library, weights, threads)
+    check = verification.Check.of(verify, tolerance)
+    graph = with_constants(with_lengths(source.graph, dims or {}), constants or {})
+    compiled = programs.compiled(graph, choices.platform.target)
+    contents = files.render(choices, compiled)
+    if check is not None:
+        check.run(graph, compiled, name, contents)
+    if library is not None:
+        contents |= libraries.built(choices, contents)
+    return folders.write(Path(folder), contents, cmake=not single_header)

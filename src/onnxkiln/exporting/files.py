@@ -1,89 +1,78 @@
-"""Fill in the templates, and write the files all together or not at all."""
+"""Fill in the templates."""
 
-import errno
-import os
-import tempfile
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable
 from importlib import resources
-from pathlib import Path
 from string import Template
 
 from onnxkiln import dtypes
 from onnxkiln.cgen.module import Module
-from onnxkiln.cgen.writer import c_type, comment, runtime_file, string
+from onnxkiln.cgen.writer import c_type, runtime_file, string
 from onnxkiln.compiler.storage import Storage
-from onnxkiln.errors import InputError, UnsupportedError
+from onnxkiln.errors import UnsupportedError
+from onnxkiln.exporting import declarations
+from onnxkiln.exporting.choices import Choices
 from onnxkiln.exporting.programs import Argument, Programs
 from onnxkiln.exporting.weights import Weights
 
 
-def render(name: str, programs: Programs, *, harness: bool) -> dict[str, bytes]:
+def render(choices: Choices, programs: Programs) -> dict[str, bytes]:
     """Each file's name and contents."""
-    main = _harness(name, programs) if harness else None
+    name = choices.name
+    main = _harness(choices, programs) if choices.harness else None
     module = Module(programs.target)
     module.add("kiln_first", programs.first)
     if programs.second is not None:
         module.add("kiln_second", programs.second)
+    if choices.threads > 1:
+        module.include("kiln_pool.h")
     code = module.source()
-    weights = Weights.of(module, code)
-    files = {
-        f"{name}.h": _header(name, programs, weights),
-        f"{name}.c": _source(name, programs, weights, module, code),
-        f"{name}.hpp": _wrapper(name, programs),
-        f"{name}.weights": weights.file,
-        f"{name}_main.c": main,
-    }
-    return {file: contents for file, contents in files.items() if contents is not None}
+    weights = Weights.of(module, code, choices.weights)
+    parts = [
+        _header(choices, programs, weights),
+        _source(name, programs, weights, module, code),
+        _wrapper(name, programs),
+    ]
+    texts = (
+        {f"{name}.h": _joined(name, *parts)}
+        if choices.single_header
+        else dict(zip((f"{name}.h", f"{name}.c", f"{name}.hpp"), parts))
+    )
+    files = {file: text.encode() for file, text in texts.items()}
+    files |= {} if weights.file is None else {f"{name}.weights": weights.file}
+    return files | ({} if main is None else {f"{name}_main.c": main.encode()})
 
 
-def write(folder: Path, files: Mapping[str, bytes]) -> list[Path]:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".onnxkiln-", dir=folder) as scratch:
-            for name, contents in files.items():
-                if (folder / name).is_dir():
-                    raise IsADirectoryError(errno.EISDIR, f"{name} is a folder")
-                Path(scratch, name).write_bytes(contents)
-            for name in files:
-                os.replace(Path(scratch, name), folder / name)
-    except OSError as error:
-        raise InputError(f"cannot write to the folder {folder}: {error.strerror}") from error
-    return [folder / name for name in files]
-
-
-def _filled(template: str, **fields: object) -> bytes:
+def _filled(template: str, **fields: object) -> str:
     text = resources.files("onnxkiln.exporting").joinpath("templates", template).read_text()
-    return Template(text).substitute(fields).encode()
+    return Template(text).substitute(fields)
 
 
-def _header(name: str, programs: Programs, weights: Weights) -> bytes:
+def _joined(name: str, header: str, source: str, wrapper: str) -> str:
+    source, wrapper = (
+        re.sub(rf'^#include "{name}\.h"\n', "", text, flags=re.MULTILINE) for text in (source, wrapper)
+    )
+    return _filled("single.h", name=name, header=header, source=source, wrapper=wrapper)
+
+
+def _header(choices: Choices, programs: Programs, weights: Weights) -> str:
     return _filled(
         "model.h",
-        name=name,
+        name=choices.name,
         types=runtime_file("kiln_types.h"),
-        arguments="\n".join(
-            [*_described("inputs", programs.inputs), *_described("outputs", programs.outputs)]
-        ),
+        arguments="\n".join(declarations.arguments(choices.name, programs)),
         input_count=len(programs.inputs),
         output_count=len(programs.outputs),
         weights_size=len(weights.file or b""),
+        threads=choices.threads,
+        workspace=declarations.workspace(choices.name, programs, choices.threads),
+        lookups=_filled("strings.h", name=choices.name, count=len(programs.strings)) * programs.has_text,
     )
 
 
-def _described(array: str, arguments: list[Argument]) -> Iterable[str]:
-    for position, x in enumerate(arguments):
-        kind = c_type(x.dtype)
-        if x.dtype == dtypes.BOOL:
-            kind += " (0 or 1)"
-        elif dtypes.is_narrow(x.dtype):
-            kind += f" (the bits of one {dtypes.NAMES[x.dtype]} each)"
-        shape = ", ".join("any" if length is None else str(length) for length in x.shape)
-        yield comment(f"{array}[{position}] '{x.name}': {kind} [{shape}]")
-
-
-def _source(name: str, programs: Programs, weights: Weights, module: Module, code: str) -> bytes:
+def _source(name: str, programs: Programs, weights: Weights, module: Module, code: str) -> str:
     blocks = [module.heap_block(Storage("growing", y.dtype)) for y in programs.outputs]
-    return _filled(
+    text = _filled(
         "model.c",
         name=name,
         code=code,
@@ -93,11 +82,17 @@ def _source(name: str, programs: Programs, weights: Weights, module: Module, cod
             (len(x.shape), x.dtype.itemsize, block)
             for x, block in zip([*programs.inputs, *programs.outputs], [0] * len(programs.inputs) + blocks)
         ),
+        pool_block=module.heap_block(Storage("growing", dtypes.UINT8)),
         known=weights.initializer(),
+        checksum=f"{weights.checksum:#x}",
     )
+    if not programs.has_text:
+        return text
+    ascending = sorted(range(len(programs.strings)), key=lambda index: programs.strings[index].encode())
+    return text + _filled("strings.c", name=name, rows=_rows(zip(map(string, programs.strings), ascending)))
 
 
-def _wrapper(name: str, programs: Programs) -> bytes:
+def _wrapper(name: str, programs: Programs) -> str:
     inputs, outputs = programs.inputs, programs.outputs
     types = [f"Tensor<{c_type(y.dtype)}>" for y in outputs]
     return _filled(
@@ -116,7 +111,7 @@ def _lengths(x: Argument) -> str:
     return "{" + ", ".join(str(length) if isinstance(length, int) else "-1" for length in x.shape) + "}"
 
 
-def _harness(name: str, programs: Programs) -> bytes:
+def _harness(choices: Choices, programs: Programs) -> str:
     arguments = [*programs.inputs, *programs.outputs]
     for x in arguments:
         if dtypes.is_narrow(x.dtype) and x.dtype != dtypes.FLOAT16:
@@ -125,7 +120,8 @@ def _harness(name: str, programs: Programs) -> bytes:
                 f" {dtypes.NAMES[x.dtype]}; export without the harness"
             )
     ports = ((string(x.name), string(x.dtype.str), len(x.shape), x.dtype.itemsize) for x in arguments)
-    return _filled("main.c", name=name, ports=_rows(ports))
+    implementation = f"#define {choices.name}_IMPLEMENTATION\n" * choices.single_header
+    return _filled("main.c", name=choices.name, ports=_rows(ports), implementation=implementation)
 
 
 def _rows(rows: Iterable[Iterable[object]]) -> str:

@@ -1,6 +1,6 @@
 """Compile a graph for the inputs that it declares, or say why that cannot be done."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -8,13 +8,15 @@ from onnxkiln import dtypes
 from onnxkiln.compiler.program import Program, Step, Verify, all_steps
 from onnxkiln.compiler.schedule import compile_block
 from onnxkiln.dims import Undecidable
-from onnxkiln.dtypes import DType, Port
-from onnxkiln.engines.tracing import MOST_AXES, Form, Stuck, Traced, declared_form, needs_host, trace
+from onnxkiln.dtypes import INT64, STRING, DType, Port
+from onnxkiln.engines.tracing import MOST_AXES, Form, Stuck, declared_form, needs_host, trace
 from onnxkiln.errors import OperandError, UnsupportedError
+from onnxkiln.exporting import strings
+from onnxkiln.exporting.strings import Strings
 from onnxkiln.frontend.graph import Graph
 from onnxkiln.prims.control import Guard
-from onnxkiln.prims.graph import Value
-from onnxkiln.target import Target, this_machine
+from onnxkiln.prims.graph import Block, Value
+from onnxkiln.target import Target
 from onnxkiln.tensor.trace import NeedsValue
 
 _OR_SESSION = "or run the model with InferenceSession"
@@ -27,6 +29,10 @@ class Argument:
     name: str
     dtype: DType
     shape: tuple[int | str | None, ...]
+    is_text: bool = False
+    """Whether its elements are the indices of strings."""
+    labels: tuple[int | str, ...] | None = None
+    """The keys of its columns, if the model gives it as a list of dictionaries."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,15 @@ class Programs:
     first: Program
     second: Program | None
     """For inputs that break an assumption of the first, if there can be any and they can be compiled for."""
+    strings: list[str]
+
+    @property
+    def has_text(self) -> bool:
+        return any(x.is_text for x in (*self.inputs, *self.outputs))
+
+    @property
+    def has_free_axes(self) -> bool:
+        return any(not isinstance(length, int) for x in self.inputs for length in x.shape)
 
     @property
     def may_turn_back(self) -> bool:
@@ -45,68 +60,74 @@ class Programs:
         return self.second is not None and _has_guard(steps[steps.index(self.first.arena) :])
 
 
-def compiled(whole: Graph) -> Programs:
+def compiled(whole: Graph, target: Target) -> Programs:
     if not whole.outputs:
         raise UnsupportedError("the model cannot be exported, because it has no outputs")
-    graph, target = whole.pruned([port.name for port in whole.outputs]), this_machine()
+    graph = whole.pruned([port.name for port in whole.outputs])
     forms = [_form(port, graph) for port in graph.inputs]
     try:
-        traced, optimistic = _traced(graph, forms, optimistic=True), True
+        (block, texts), optimistic = _traced(graph, forms, optimistic=True), True
     except OperandError:  # which is raised again, unless an assumption was to blame
-        traced, optimistic = _traced(graph, forms, optimistic=False), False
-    inputs = [Argument(port.name, form.dtype, port.shape or ()) for port, form in zip(graph.inputs, forms)]
-    outputs = [_output(port, value) for port, value in zip(whole.outputs, traced.block.results)]
-    first = compile_block(traced.block, target)
-    has_free_axes = any(not isinstance(length, int) for x in inputs for length in x.shape)
-    assumes = optimistic and (has_free_axes or _has_guard(first.steps))
-    return Programs(
-        inputs, outputs, target, first, _general(graph, forms, outputs, target) if assumes else None
-    )
+        (block, texts), optimistic = _traced(graph, forms, optimistic=False), False
+    inputs = [
+        Argument(
+            port.name, INT64 if form.dtype == STRING else form.dtype, port.shape or (), form.dtype == STRING
+        )
+        for port, form in zip(graph.inputs, forms)
+    ]
+    outputs = [_output(port, value, texts) for port, value in zip(whole.outputs, block.results)]
+    programs = Programs(inputs, outputs, target, compile_block(block, target), None, texts.table)
+    assumes = optimistic and (programs.has_free_axes or _has_guard(programs.first.steps))
+    return replace(programs, second=_general(graph, forms, programs)) if assumes else programs
 
 
-def _general(graph: Graph, forms: list[Form], outputs: list[Argument], target: Target) -> Program | None:
+def _general(graph: Graph, forms: list[Form], usual: Programs) -> Program | None:
     try:
-        block = _traced(graph, forms, optimistic=False).block
+        block, texts = _traced(graph, forms, optimistic=False)
     except (OperandError, UnsupportedError):
         return None
-    fits = all(y.dtype == o.dtype and len(y.shape) == len(o.shape) for y, o in zip(block.results, outputs))
-    return compile_block(block, target) if fits else None
+    pairs = zip(block.results, usual.outputs)
+    fits = all(y.dtype == o.dtype and len(y.shape) == len(o.shape) for y, o in pairs)
+    return compile_block(block, usual.target) if fits and texts.table == usual.strings else None
 
 
 def _has_guard(steps: list[Step]) -> bool:
     return any(isinstance(step, Verify) and isinstance(step.test, Guard) for step in all_steps(steps))
 
 
-def _output(port: Port, value: Value) -> Argument:
+def _output(port: Port, value: Value, texts: Strings) -> Argument:
     """The declared shape is only a hint, so nothing but names is taken from it."""
     declared = port.shape if port.shape and len(port.shape) == len(value.shape) else [None] * len(value.shape)
     labels = (hint if isinstance(hint, str) else None for hint in declared)
     shape = tuple(length if isinstance(length, int) else label for length, label in zip(value.shape, labels))
-    return Argument(port.name, value.dtype, shape)
+    return Argument(port.name, value.dtype, shape, value in texts.values, texts.labels.get(value))
 
 
 def _form(port: Port, graph: Graph) -> Form:
     form = declared_form(port)
-    if form is not None and dtypes.is_numeric(form.dtype):
+    if form is not None and (dtypes.is_numeric(form.dtype) or form.dtype == STRING):
         return form
     reader = next((node.label for node in graph.nodes if port.name in node.reads), None)
-    if port.type is None or (isinstance(port.type, np.dtype) and dtypes.is_numeric(port.type)):
+    if port.type is None or isinstance(port.type, np.dtype):
         missing = "type" if port.type is None else "rank"
         raise _refusal(reader, f"the input '{port.name}' has no declared {missing}", "declare it")
     kind = dtypes.describe(port.type)
     raise _refusal(reader, f"the input '{port.name}' is a {kind}", "feed tensors of numbers instead")
 
 
-def _traced(graph: Graph, forms: list[Form], *, optimistic: bool) -> Traced:
+def _traced(graph: Graph, forms: list[Form], *, optimistic: bool) -> tuple[Block, Strings]:
     try:
         traced = trace(graph, forms, optimistic=optimistic)
     except Stuck as stuck:
         cause, way_out = stuck.cause, "replace the node"
         if isinstance(cause, NeedsValue):
-            way_out = "make that value an initializer"
+            way_out = "make that value an initializer, as --constant does"
         elif isinstance(cause, Undecidable):
-            way_out = "give the inputs fixed lengths or the node constant settings"
+            way_out = "fix the inputs' lengths with --dim, or the node's settings with --constant"
         raise _refusal(cause.node, cause.args[0], way_out) from None
+    for origin, reason in strings.obstacles(traced):
+        raise _refusal(origin, reason, "cut it off the graph")
+    texts = strings.as_indices(traced)
     for node in filter(needs_host, traced.block.walk()):
         raise _refusal(node.origin, "it works on strings, maps or images in Python", "cut it off the graph")
     values = iter(traced.block.results)
@@ -117,7 +138,7 @@ def _traced(graph: Graph, forms: list[Form], *, optimistic: bool) -> Traced:
             raise _refusal(maker, reason, "make the graph end in tensors")
         if len(value.shape) > MOST_AXES:
             raise _refusal(maker, f"the output '{port.name}' has more than {MOST_AXES} axes", "reshape it")
-    return traced
+    return traced.block, texts
 
 
 def _refusal(node: str | None, reason: str, way_out: str) -> UnsupportedError:

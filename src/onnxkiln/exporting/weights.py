@@ -4,9 +4,13 @@ import hashlib
 import struct
 from dataclasses import dataclass
 
-from onnxkiln.cgen.module import Module
+import numpy as np
 
-_MOST_EMBEDDED = 1 << 20
+from onnxkiln.cgen.module import Module
+from onnxkiln.errors import UnsupportedError
+
+_USUALLY_EMBEDDED = 1 << 20
+_MOST_PARSED = 1 << 25
 _FORMAT_VERSION = 1
 # The magic, the format's version, the size of what follows and the fingerprint: 64 bytes in all.
 _HEADER = struct.Struct("<8sQQ32s8x")
@@ -19,21 +23,34 @@ class Weights:
     """None if they are embedded."""
     known: bytes
     """What the C file holds: the weights themselves, or the header that their file must have."""
+    checksum: int = 0
+    """Of what follows the file's header."""
 
     @staticmethod
-    def of(module: Module, code: str) -> "Weights":
+    def of(module: Module, code: str, place: str) -> "Weights":
+        if place == "embedded" and module.weights_size > _MOST_PARSED:
+            raise UnsupportedError(
+                f"the weights take {module.weights_size:,} bytes, and a C compiler should not be given more"
+                f" than {_MOST_PARSED:,}; keep them in a file"
+            )
         data = bytearray(module.weights_size)
         for offset, array in module.weights():
             data[offset : offset + array.size] = array.data
-        if len(data) <= _MOST_EMBEDDED:
+        if place == "embedded" or (place == "auto" and len(data) <= _USUALLY_EMBEDDED):
             return Weights(None, bytes(data))
         # Some weights end up as literals in the code, so it belongs to one set of weights only.
         fingerprint = hashlib.sha256(code.encode())
         fingerprint.update(data)
         header = _HEADER.pack(b"KILNWGTS", _FORMAT_VERSION, len(data), fingerprint.digest())
-        return Weights(header + data, header)
+        return Weights(header + data, header, _checksum(data))
 
     def initializer(self) -> str:
         words = [f"{word:#x}," for (word,) in struct.iter_unpack("<Q", self.known or bytes(8))]
         starts = range(0, len(words), _WORDS_PER_LINE)
         return "\n".join("  " + " ".join(words[start : start + _WORDS_PER_LINE]) for start in starts)
+
+
+def _checksum(data: bytearray) -> int:
+    """Each word is folded and multiplied by an odd number of its own, so no change to one goes unnoticed."""
+    words = np.frombuffer(data, "<u8")
+    return int(np.dot(words ^ words >> 29, np.arange(1, 2 * len(words), 2, dtype=np.uint64)))

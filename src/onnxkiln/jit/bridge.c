@@ -54,6 +54,7 @@ enum { NEEDS_CONVERTING = -2 };
 static object *array_type;
 static array *(*new_array)(object *type, dtype *, int rank, const intptr_t *shape, void *, void *, int, void *);
 static _Atomic uint64_t seed;
+static struct kiln_pool pool; /* one serves the process */
 
 typedef struct {
   object *name;
@@ -144,7 +145,7 @@ static object *call(object *self, object *feeds) {
   kiln_context *context = atomic_exchange(&m->idle, NULL);
   if (!context && !(context = calloc(1, sizeof *context)))
     return Py_BuildValue("(iy)", KILN_OUT_OF_MEMORY, "cannot allocate a context");
-  context->weights = m->weights, context->threads = (int)m->threads, context->share = kiln_share;
+  context->weights = m->weights, context->threads = (int)m->threads, context->crew = &pool.crew;
   context->seed = atomic_fetch_add_explicit(&seed, 0xD1342543DE82EF95u, memory_order_relaxed);
   memset(made, 0, sizeof made);
 
@@ -184,11 +185,11 @@ object *kiln_dictionaries(object *keys, object *blank, array *matrix) {
   return list;
 }
 
-/* Called on loading, and again in the child of a fork. */
+/* Called on loading, and again in the child of a fork, which has none of its parent's threads. */
 void kiln_start(object *numpy_api, uint64_t entropy) {
   void **slots = PyCapsule_GetPointer(numpy_api, NULL);
   array_type = slots[ARRAY_TYPE_SLOT];
   memcpy(&new_array, &slots[NEW_ARRAY_SLOT], sizeof new_array);
   seed = entropy;
-  kiln_forget_threads();
+  kiln_open_pool(&pool);
 }

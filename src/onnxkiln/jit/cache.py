@@ -47,6 +47,13 @@ def writing() -> Iterator[Path]:
 
 
 @contextmanager
+def toolchain_folder() -> Iterator[str]:
+    """For the C libraries that zig builds when it first links for a platform."""
+    with _as_toolchain_error():
+        yield str(folder() / "zig")
+
+
+@contextmanager
 def _as_toolchain_error() -> Iterator[None]:
     try:
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -40,7 +40,7 @@ def _bridge() -> ctypes.PyDLL:
     files = ("cgen/runtime/kiln_types.h", "cgen/runtime/kiln_pool.h", "jit/bridge.c")
     head = f"#define _POSIX_C_SOURCE 200809L\n#define KILN_OBJECT_SIZE {object.__basicsize__}\n"
     source = head + "".join(resources.files("onnxkiln").joinpath(name).read_text() for name in files)
-    bridge = _loaded(ctypes.PyDLL, disk.compiled(source))
+    bridge = loaded(ctypes.PyDLL, disk.compiled(source))
     bridge.kiln_dictionaries.argtypes = [ctypes.py_object] * 3
     bridge.kiln_bind.restype = bridge.kiln_dictionaries.restype = ctypes.py_object
     api = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]
@@ -53,7 +53,7 @@ def _bridge() -> ctypes.PyDLL:
     return bridge  # type: ignore[no-any-return]
 
 
-def _loaded(kind: type[ctypes.CDLL], path: Path) -> Any:
+def loaded(kind: type[ctypes.CDLL], path: Path) -> Any:
     try:
         return kind(str(path))
     except OSError as error:
@@ -74,7 +74,7 @@ class Library:
 
     def bind(self, threads: int) -> Callable[[Any], Any]:
         """The bridge's function for this model. See `bridge.c` for what it takes and returns."""
-        code, bridge = _loaded(ctypes.CDLL, self.path), _bridge()
+        code, bridge = loaded(ctypes.CDLL, self.path), _bridge()
         entries = [ctypes.cast(f, ctypes.c_void_p).value for f in (code.kiln_model, code.kiln_model_release)]
         ports = [
             n for port in (*self.inputs, *self.outputs) for n in (id(port.name), id(port.dtype), port.rank)

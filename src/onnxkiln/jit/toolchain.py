@@ -14,7 +14,7 @@ from onnxkiln.errors import ToolchainError
 from onnxkiln.options import usable_cores
 
 # No -ffast-math: NaN, infinity and rounding must behave as they do in NumPy.
-_FLAGS = ["-std=c11", "-O2", "-g0", "-fPIC", "-fno-math-errno", "-fwrapv", "-fomit-frame-pointer"]
+FLAGS = ["-std=c11", "-O2", "-g0", "-fPIC", "-fno-math-errno", "-fwrapv", "-fomit-frame-pointer"]
 _LINK_FLAGS = ["-shared", *["-undefined", "dynamic_lookup"] * (sys.platform == "darwin")]
 
 
@@ -23,14 +23,18 @@ def command() -> list[str]:
     if os.name != "posix":
         raise ToolchainError("the native engine needs Linux or another POSIX system")
     native = "-march=native" if os.uname().machine == "x86_64" else "-mcpu=native"
-    flags = [*_FLAGS, native]
+    flags = [*FLAGS, native]
     if chosen := shlex.split(os.environ.get("ONNXKILN_CC", "")):
         return [shutil.which(chosen[0]) or chosen[0], *flags, *chosen[1:]]
+    # The process has the C library already, and linking against it would make zig build one.
+    return [zig(), "cc", *flags, "-nostdlib", "-fno-stack-protector"]
+
+
+def zig() -> str:
     package = importlib.util.find_spec("ziglang")
     if package is None or package.origin is None:
         raise ToolchainError("there is no C compiler: install the package ziglang, or set ONNXKILN_CC")
-    # The process has the C library already, and linking against it would make zig build one.
-    return [str(Path(package.origin).with_name("zig")), "cc", *flags, "-nostdlib", "-fno-stack-protector"]
+    return str(Path(package.origin).with_name("zig"))
 
 
 def identity() -> str:

@@ -12,6 +12,7 @@ from onnxkiln.dtypes import FLOAT32, INT64, STRING, Array
 from onnxkiln.errors import ModelError, OperandError
 from onnxkiln.ops.registry import choice, op
 from onnxkiln.tensor import Tensor
+from onnxkiln.tensor.host import look_up
 
 Gram = tuple[Hashable, ...]
 
@@ -99,8 +100,7 @@ def _tokens(x: Tensor, vocabulary: dict[Hashable, int]) -> Tensor:
     """Each element's number in the vocabulary, or the vocabulary's length."""
     if x.dtype != STRING:
         return _find(tn.cast(x, INT64), np.array(list(vocabulary), INT64))
-    numbers = np.frompyfunc(lambda word: vocabulary.get(word, len(vocabulary)), 1, 1)
-    return tn.on_host(numbers, [x], (INT64, x.shape))[0]
+    return look_up(x, list(map(str, vocabulary)))
 
 
 def _find(wanted: Tensor, keys: Array) -> Tensor:

@@ -99,12 +99,21 @@ class Host(Defining):
 
 
 @dataclass(frozen=True)
+class Lookup(Host):
+    """A function that finds where each string last occurs among the keys, or else gives `len(keys)`."""
+
+    keys: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Dictionaries(Prim):
     """A list with a dictionary for each row of a float matrix, whose columns have these keys."""
 
     pure: ClassVar[bool] = False
 
     keys: tuple[int | str, ...]
+    columns: tuple[int, ...]
+    """Where each key's column was in the model, before they were sorted."""
 
     def infer(self, *inputs: Value) -> Fact:
         return BOXED, ()

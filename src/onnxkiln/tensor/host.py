@@ -1,12 +1,13 @@
 """Work that stays in Python, with its types and shapes declared so that tracing can go on past it."""
 
 from collections.abc import Callable, Sequence
+from itertools import repeat
 
 import numpy as np
 
 from onnxkiln.dims import Size, Symbol
-from onnxkiln.dtypes import BOXED, Array, DType, box
-from onnxkiln.prims.control import Host
+from onnxkiln.dtypes import BOXED, INT64, Array, DType, box
+from onnxkiln.prims.control import Host, Lookup
 from onnxkiln.tensor import trace
 from onnxkiln.tensor.core import Tensor, constant
 
@@ -41,3 +42,16 @@ def on_host(
     facts = [(dtype, tuple(map(length, shape))) for dtype, shape in results]
     node = tracer.record(Host(tuple(fresh), call), [x.value for x in inputs], facts)
     return [Tensor(value) for value in node.outputs]
+
+
+def look_up(x: Tensor, keys: Sequence[str]) -> Tensor:
+    """Where each string last occurs among the keys, or `len(keys)` if it does not."""
+    table = dict(zip(keys, range(len(keys))))
+
+    def positions(strings: Array) -> tuple[Array]:
+        found = map(table.get, strings.ravel().tolist(), repeat(len(keys)))
+        return (np.fromiter(found, INT64, strings.size).reshape(strings.shape),)
+
+    if (tracer := trace.current()) is None:
+        return constant(*positions(x.numpy()))
+    return Tensor(tracer.record(Lookup((), positions, tuple(keys)), [x.value], [(INT64, x.shape)]).outputs[0])

@@ -14,6 +14,12 @@
 #pragma GCC diagnostic ignored "-Wtype-limits"
 #pragma GCC diagnostic ignored "-Wpsabi"
 
+#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__
+#error "-ffast-math would give wrong results: the kernels rely on exact rounding, NaN and infinity"
+#elif __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "the weights are little-endian"
+#endif
+
 #define KILN_INLINE static inline __attribute__((always_inline))
 #define KILN_NOINLINE __attribute__((noinline))
 #define KILN_RARELY(condition) __builtin_expect((condition), 0)
@@ -107,6 +113,9 @@ struct kiln_block {
 
 /* Make a block of the heap at least `bytes` long, preserving the first `kept` of them. */
 static KILN_NOINLINE int kiln_reserve(kiln_context *context, int id, char **start, int64_t bytes, int64_t kept) {
+#ifdef KILN_NO_HEAP
+  return kiln_fail(context, KILN_OUT_OF_MEMORY, "the build has no heap, and the run needs \001 bytes of it", &bytes);
+#else
   if (bytes < 0 || bytes > KILN_MOST_BYTES / 2) return kiln_no_memory(context, bytes);
   if (id >= context->block_count) {
     struct kiln_block *blocks = realloc(context->blocks, (size_t)(id + 1) * sizeof *blocks);
@@ -126,12 +135,15 @@ static KILN_NOINLINE int kiln_reserve(kiln_context *context, int id, char **star
   }
   *start = kiln_aligned(block->memory);
   return KILN_OK;
+#endif
 }
 
 static void kiln_release(kiln_context *context) {
+#ifndef KILN_NO_HEAP
   while (context->block_count) free(context->blocks[--context->block_count].memory);
   free(context->blocks);
   context->blocks = NULL;
+#endif
 }
 
 KILN_INLINE int kiln_planned(kiln_context *context, size_t *workspace_size, int64_t bytes) {
@@ -174,7 +186,7 @@ static uint64_t kiln_draw(kiln_context *context) {
 static KILN_NOINLINE void kiln_launch(kiln_context *context, kiln_kernel *kernel, int64_t tasks, int64_t cycles,
                                       const kiln_arg *arg) {
   if (context->threads > 1 && tasks > 1 && cycles > KILN_SHARED_CYCLES)
-    context->share(kernel, arg, tasks, context->threads);
+    context->crew->share(context->crew, kernel, arg, tasks, context->threads);
   else if (tasks > 0)
     kernel(arg, 0, tasks);
 }

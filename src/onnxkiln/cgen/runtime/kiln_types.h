@@ -26,6 +26,10 @@ typedef union kiln_arg {
 
 typedef void kiln_kernel(const kiln_arg *arg, int64_t first, int64_t last);
 
+struct kiln_crew {
+  void (*share)(struct kiln_crew *crew, kiln_kernel *kernel, const kiln_arg *arg, int64_t tasks, int threads);
+};
+
 /* What one run at a time works with. Start with every field zero. */
 typedef struct kiln_context {
   void *workspace; /* if NULL, working memory comes from the heap and is kept for the next run */
@@ -37,7 +41,7 @@ typedef struct kiln_context {
   const char *weights;
   struct kiln_block *blocks;
   int block_count, threads;
-  void (*share)(kiln_kernel *kernel, const kiln_arg *arg, int64_t tasks, int threads);
+  struct kiln_crew *crew;
 } kiln_context;
 
 #endif

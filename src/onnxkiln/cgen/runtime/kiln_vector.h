@@ -105,6 +105,12 @@ KILN_BY_CPU(f64, double, pd, 64)
 /* Clang fuses within one expression. GCC in ISO mode fuses nothing unless it is told to. */
 #if defined(KILN_AVX2) && !defined(__clang__)
 #define KILN_FMA(kind, a, b, c) __builtin_ia32_vfmadd##kind##256(a, b, c)
+#elif defined(__AVX512F__) && KILN_VECTOR_BYTES == 64 && !defined(__clang__)
+#define KILN_FMA(kind, a, b, c) __builtin_ia32_vfmadd##kind##512_mask(a, b, c, -1, 4 /* the current rounding */)
+#elif defined(__aarch64__) && KILN_VECTOR_BYTES == 16 && !defined(__clang__)
+#define KILN_FMA_ps __builtin_aarch64_fmav4sf
+#define KILN_FMA_pd __builtin_aarch64_fmav2df
+#define KILN_FMA(kind, a, b, c) KILN_FMA_##kind(a, b, c)
 #else
 #define KILN_FMA(kind, a, b, c) (a * b + c)
 #endif

@@ -10,7 +10,7 @@
 #include <string.h>
 #include <time.h>
 
-#include "$name.h"
+$implementation#include "$name.h"
 
 enum { INPUTS = ${name}_INPUT_COUNT, PORTS = INPUTS + ${name}_OUTPUT_COUNT, MOST_HEADER_BYTES = 10000 };
 

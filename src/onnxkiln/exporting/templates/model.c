@@ -104,9 +104,30 @@ static int kiln_run_with_care(kiln_context *context, const kiln_tensor *in, kiln
   return verdict;
 }
 
+static uint64_t kiln_checksum(const char *bytes, size_t size) {
+  uint64_t sum = 0, word;
+  for (size_t i = 0; i < size / sizeof word; i++) {
+    memcpy(&word, bytes + i * sizeof word, sizeof word);
+    sum += (word ^ word >> 29) * (2 * (uint64_t)i + 1);
+  }
+  return sum;
+}
+
+/* A context's threads live from its first run to its release. */
+static int kiln_muster(kiln_context *context) {
+#if ${name}_THREADS > 1
+  char *memory = NULL;
+  if (context->crew) return KILN_OK;
+  KILN_TRY(kiln_reserve(context, $pool_block, &memory, sizeof(struct kiln_pool), 0));
+  kiln_open_pool((struct kiln_pool *)memory);
+  context->crew = (struct kiln_crew *)memory;
+#endif
+  return KILN_OK;
+}
+
 int ${name}_init(kiln_context *context, const void *weights, size_t size) {
   if (!context) return KILN_BAD_ARGUMENT;
-  *context = (kiln_context){0};
+  *context = (kiln_context){.threads = ${name}_THREADS};
 #if ${name}_WEIGHTS_SIZE
   uint64_t header[KILN_HEADER_BYTES / sizeof(uint64_t)] = {0};
   if (!weights) return kiln_misuse(context, "the weights are NULL; expected the contents of $name.weights", 0, 0);
@@ -121,7 +142,10 @@ int ${name}_init(kiln_context *context, const void *weights, size_t size) {
   if (size != ${name}_WEIGHTS_SIZE)
     return kiln_misuse(context, "the weights have \001 bytes; expected \001", (int64_t)size, ${name}_WEIGHTS_SIZE);
   if ((uintptr_t)weights % 8) return kiln_misuse(context, "the weights' address is not a multiple of 8", 0, 0);
-  context->weights = (const char *)weights + sizeof header;
+  const char *contents = (const char *)weights + sizeof header;
+  if (kiln_checksum(contents, size - sizeof header) != ${checksum}u)
+    return kiln_misuse(context, "the weights are damaged: their checksum is wrong", 0, 0);
+  context->weights = contents;
 #else
   if (size) return kiln_misuse(context, "the weights are part of $name.c, so no others can be given", 0, 0);
   context->weights = (const char *)kiln_known;
@@ -141,11 +165,17 @@ int ${name}_run(kiln_context *context, const kiln_tensor *inputs, kiln_tensor *o
   for (int i = 0; i < KILN_INPUTS; i++)
     if (!inputs[i].data && kiln_bytes(&inputs[i], &kiln_ports[i]) > 0)
       return kiln_misuse(context, "input \001 has no data", i, 0);
+  KILN_TRY(kiln_muster(context));
   if (KILN_MAY_TURN_BACK) return kiln_run_with_care(context, inputs, outputs);
   const int verdict = kiln_first(context, inputs, outputs, NULL);
   return verdict == KILN_UNUSUAL ? KILN_SECOND(context, inputs, outputs, NULL) : verdict;
 }
 
 void ${name}_release(kiln_context *context) {
-  if (context) kiln_release(context);
+  if (!context) return;
+#if ${name}_THREADS > 1
+  if (context->crew) kiln_close_pool((struct kiln_pool *)context->crew);
+  context->crew = NULL;
+#endif
+  kiln_release(context);
 }

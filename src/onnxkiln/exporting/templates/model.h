@@ -17,13 +17,16 @@ $arguments
 /* The size of the file $name.weights; 0 if the weights are in $name.c and there is no such file. */
 #define ${name}_WEIGHTS_SIZE $weights_size
 
+/* The threads that one run uses. With more than 1, build and link with -pthread. */
+#define ${name}_THREADS $threads
+$workspace
 #ifdef __cplusplus
 extern "C" {
 #endif
 
 /* Clear the context and give it the contents of $name.weights, or NULL and 0 if there is no such file.
    The contents are not copied: they must outlive the context, and contexts may share them. Their
-   address must be a multiple of 8; a multiple of 64 is fastest. */
+   address must be a multiple of 8; a multiple of 64 is fastest. Foreign or damaged ones are refused. */
 int ${name}_init(kiln_context *context, const void *weights, size_t size);
 
 /* From the inputs' shapes alone, set the outputs' shapes and the bytes of workspace that a run needs.
@@ -38,9 +41,9 @@ int ${name}_plan(kiln_context *context, const kiln_tensor *inputs, kiln_tensor *
    Only what the plan cannot foresee, because it depends on the inputs' values, is then allocated. */
 int ${name}_run(kiln_context *context, const kiln_tensor *inputs, kiln_tensor *outputs);
 
-/* Free what runs have allocated. The context stays usable. */
+/* Free what runs have allocated, and end their threads. The context stays usable. */
 void ${name}_release(kiln_context *context);
-
+$lookups
 #ifdef __cplusplus
 }
 #endif

@@ -12,6 +12,7 @@
 #include <array>
 #include <cstdint>
 #include <fstream>
+#include <memory>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -34,6 +35,8 @@ template <class T>
 struct Tensor {
   std::vector<T> data;
   Shape shape;
+
+  operator std::vector<T>() && { return std::move(data); }
 };
 
 // An argument of `infer`. It refers to the caller's elements, and copies none.
@@ -43,6 +46,7 @@ class Input {
   Input(const std::vector<T> &data) : data_(data.data()), size_(data.size()) {}
   Input(const std::vector<T> &data, Shape shape) : data_(data.data()), size_(data.size()), shape_(std::move(shape)) {}
   Input(const T *data, Shape shape) : data_(data), shape_(std::move(shape)) {}
+  Input(const T *data) : data_(data) {}  // where the model fixes the shape
   Input(const Tensor<T> &tensor) : Input(tensor.data, tensor.shape) {}
 
  private:
@@ -56,7 +60,7 @@ class Input {
       throw fail("has " + std::to_string(shape.size()) + " axes; expected " + std::to_string(declared.size()));
     if (const auto free = std::find(shape.begin(), shape.end(), -1); !shape_ && free != shape.end()) {
       *free = 1;
-      if (count(shape) <= 0) throw fail("needs a shape, because its size does not decide one");
+      if (!size_ || count(shape) <= 0) throw fail("needs a shape, because its size does not decide one");
       *free = static_cast<int64_t>(*size_) / count(shape);
     }
     if (count(shape) < 0) throw fail("has a negative or an enormous length");
@@ -82,22 +86,24 @@ class Input {
   std::optional<Shape> shape_;
 };
 
-// One thread at a time may use a session.
+// One thread at a time may use a session. Give each thread a copy.
 class Session {
  public:
   // By default the weights, if they have a file, are looked for in the working directory.
   explicit Session(const std::string &weights_path = ${name}_WEIGHTS_SIZE ? "$name.weights" : "") {
-    size_t size = 0;
     if (!weights_path.empty()) {
       std::ifstream file(weights_path, std::ios::binary);
       if (!file) throw Error(KILN_BAD_ARGUMENT, "cannot open the weights file " + weights_path);
-      weights_.resize(${name}_WEIGHTS_SIZE / sizeof(Line) + 1);  // with room to notice a file that is too long
-      file.read(reinterpret_cast<char *>(weights_.data()), static_cast<std::streamsize>(weights_.size() * sizeof(Line)));
-      size = static_cast<size_t>(file.gcount());
+      weights_->resize(${name}_WEIGHTS_SIZE / sizeof(Line) + 1);  // with room to notice a file that is too long
+      file.read(reinterpret_cast<char *>(weights_->data()), static_cast<std::streamsize>(weights_->size() * sizeof(Line)));
+      size_ = static_cast<size_t>(file.gcount());
     }
-    check(::${name}_init(&context_, weights_.data(), size));
+    check(::${name}_init(&context_, weights_->data(), size_));
   }
-  Session(const Session &) = delete;
+  // A copy shares the weights, and has working memory of its own.
+  Session(const Session &other) : weights_(other.weights_), size_(other.size_) {
+    check(::${name}_init(&context_, weights_->data(), size_));
+  }
   Session &operator=(const Session &) = delete;
   ~Session() { ::${name}_release(&context_); }
 
@@ -138,7 +144,8 @@ class Session {
     if (status != KILN_OK) throw Error(status, context_.message);
   }
 
-  std::vector<Line> weights_;
+  std::shared_ptr<std::vector<Line>> weights_ = std::make_shared<std::vector<Line>>();
+  size_t size_ = 0;
   kiln_context context_{};
 };
 

@@ -1,6 +1,5 @@
 """Categories. A key becomes its position in the list of keys, and the rest is indexing."""
 
-from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from onnxkiln.errors import ModelError, OperandError
 from onnxkiln.ops.ml.attributes import Floats, Ints, Strings, one_of
 from onnxkiln.ops.registry import ML, op
 from onnxkiln.tensor import Tensor
+from onnxkiln.tensor.host import look_up
 
 
 def _positions(x: Tensor, keys: Array) -> Tensor:
@@ -19,19 +19,9 @@ def _positions(x: Tensor, keys: Array) -> Tensor:
     if x.dtype.kind != keys.dtype.kind:
         raise OperandError(f"cannot look up {dtypes.describe(x.dtype)} among {dtypes.NAMES[keys.dtype]} keys")
     if x.dtype == STRING:
-        return _string_positions(x, keys)
+        return look_up(x, keys.tolist())
     common = np.promote_types(x.dtype, keys.dtype)
     return _number_positions(tn.cast(x, common), keys.astype(common))
-
-
-def _string_positions(x: Tensor, keys: Array) -> Tensor:
-    table = dict(zip(keys.tolist(), range(len(keys))))
-
-    def look_up(strings: Array) -> Array:
-        found = map(table.get, strings.ravel().tolist(), repeat(len(keys)))
-        return np.fromiter(found, INT64, strings.size).reshape(strings.shape)
-
-    return tn.on_host(look_up, [x], (INT64, x.shape))[0]
 
 
 def _number_positions(x: Tensor, keys: Array) -> Tensor:

@@ -25,7 +25,7 @@ def zip_map(x: Tensor, *, classlabels_int64s: Ints = (), classlabels_strings: St
     require_width(rows_of(x), len(labels))
     order = np.argsort(labels, kind="stable")
     scores = tn.gather(rows_of(x), [tn.constant(order)], 1)
-    return apply(Dictionaries(tuple(labels[order].tolist())), scores)
+    return apply(Dictionaries(tuple(labels[order].tolist()), tuple(order.tolist())), scores)
 
 
 def _as_row(

@@ -1,74 +1,27 @@
-"""Exports are built with the system's compilers, as a user would build them, and run."""
+"""The exported C and C++ interfaces, the harness, and what they refuse."""
 
 import os
-import subprocess
 
 import ml_dtypes
 import numpy as np
 import pytest
+from exporting.building import (
+    SANITIZED,
+    STRICT,
+    assert_refused,
+    attempt,
+    build,
+    call,
+    dense,
+    lookup,
+    run,
+    run_source,
+    succeed,
+)
 from onnx import TensorProto, helper
 from support import assert_same, by_onnxruntime, ints, model, node, normal, port
 
 import onnxkiln
-
-STRICT = ["-O2", "-Wall", "-Wextra", "-Werror"]
-SANITIZED = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-
-
-def call(*command, **options):
-    return subprocess.run(command, capture_output=True, text=True, errors="replace", **options)
-
-
-def succeed(*command, **options):
-    done = call(*command, **options)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
-def build(proto, folder, *flags):
-    onnxkiln.export(proto, folder, name="net", harness=True)
-    succeed("cc", "-std=c11", *STRICT, *flags, "net.c", "net_main.c", "-o", "net", "-lm", cwd=folder)
-    return folder / "net"
-
-
-def attempt(program, *arrays, outputs=1):
-    paths = [program.parent / f"{i}.npy" for i in range(len(arrays) + outputs)]
-    for path, array in zip(paths, arrays):
-        np.save(path, array)
-    return call(program, *paths), paths[len(arrays) :]
-
-
-def run(program, *arrays, outputs=1):
-    done, paths = attempt(program, *arrays, outputs=outputs)
-    assert done.returncode == 0, done.stderr
-    return [np.load(path) for path in paths]
-
-
-def assert_refused(done, message):
-    assert done.returncode == 1
-    assert message in done.stderr
-    assert done.stderr.count("\n") == 1
-
-
-def run_source(folder, text, *, cpp=False):
-    """Build a program of the user's own against every model in the folder."""
-    models = [path.name for path in folder.glob("*.c") if not path.stem.endswith("_main")]
-    succeed("cc", "-std=c11", *STRICT, "-c", *models, cwd=folder)
-    compiler, source = (["c++", "-std=c++17"], "user.cpp") if cpp else (["cc", "-std=c11"], "user.c")
-    (folder / source).write_text(text)
-    succeed(*compiler, *STRICT, source, *folder.glob("*.o"), "-o", "user", "-lm", cwd=folder)
-    return succeed("./user", cwd=folder).splitlines()
-
-
-def dense(width, seed=0):
-    nodes = [node("MatMul", "x w", "h"), node("Softmax", "h", "p"), node("MatMul", "p v")]
-    constants = {"w": normal(8, width, seed=seed), "v": normal(width, 3)}
-    return model(nodes, {"x": normal(1, 8)}, constants=constants, shapes={"x": ["batch", 8]})
-
-
-def lookup():
-    nodes = [node("Gather", "table x", name="pick")]
-    return model(nodes, {"x": ints(0)}, constants={"table": np.float32([10, 20, 30])}, shapes={"x": ["n"]})
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +43,7 @@ def test_one_export_serves_every_batch_size(small, batch):
 def test_the_same_model_gives_the_same_three_files(tmp_path):
     first, second = (onnxkiln.export(dense(20), tmp_path / folder) for folder in "ab")
     assert [path.name for path in first] == ["model.h", "model.c", "model.hpp"]
-    assert sorted((tmp_path / "a").iterdir()) == sorted(first)
+    assert sorted((tmp_path / "a").iterdir()) == sorted([*first, tmp_path / "a" / "CMakeLists.txt"])
     assert [path.read_bytes() for path in first] == [path.read_bytes() for path in second]
     assert "inputs[0] 'x': float [batch, 8]" in first[0].read_text()
 
@@ -111,6 +64,8 @@ def test_large_weights_are_found_beside_the_program(large):
         (lambda data: data + b"\0", "bytes; expected"),
         (lambda data: b"", "not an onnxkiln weights file"),
         (lambda data: data[:8] + b"\2" + data[9:], "format version 2; expected 1"),
+        (lambda data: data[:999] + bytes([data[999] ^ 128]) + data[1000:], "damaged"),
+        (lambda data: data[:64] + data[72:80] + data[64:72] + data[80:], "damaged"),
     ],
 )
 def test_damaged_weights_are_refused(large, tmp_path, damage, message):

@@ -1,0 +1,63 @@
+"""`onnxkiln compile`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+import onnxkiln
+from onnxkiln.cli import inputs
+from onnxkiln.exporting.choices import LIBRARIES, MOST_THREADS, WEIGHTS
+from onnxkiln.source import Source
+
+_PATH = click.Path(path_type=Path, readable=False)
+
+
+@click.command("compile")
+@click.argument("model", type=_PATH)
+@click.option("-o", "--output", type=_PATH, required=True, metavar="DIR", help="The folder to write to.")
+@click.option("--name", help="The prefix of files and functions; by default the model file's name.")
+@click.option("--harness", is_flag=True, help="Add a program that runs the model on .npy files.")
+@click.option("--dim", "dims", multiple=True, metavar="NAME=N", help="Fix a length. Repeatable.")
+@click.option("--constant", "constants", multiple=True, metavar="NAME=FILE", help="Fix an input. Repeatable.")
+@click.option("--target", help="A kind of CPU, such as avx512, or a platform, such as aarch64-linux-gnu.")
+@click.option(
+    "--library", type=click.Choice(LIBRARIES), is_flag=False, flag_value="static", help="Also build one."
+)
+@click.option("--single-header", is_flag=True, help="Put all the code into NAME.h.")
+@click.option(
+    "--weights", type=click.Choice(WEIGHTS), default="auto", help="By default, embedded up to 1 MiB."
+)
+@click.option("--threads", type=click.IntRange(1, MOST_THREADS), default=1, metavar="N", help="For each run.")
+@click.option("--verify", is_flag=True, help="Build the export, and compare it with the NumPy engine.")
+@click.option(
+    "--input", "files", multiple=True, metavar="[NAME=]FILE", help="For --verify; others are made up."
+)
+@click.option(
+    "--tolerance", type=float, metavar="X", help="For --verify: of the largest value; 0.001 by default."
+)
+def command(
+    model: Path,
+    output: Path,
+    dims: Sequence[str],
+    constants: Sequence[str],
+    verify: bool,
+    files: Sequence[str],
+    tolerance: float | None,
+    **options: Any,
+) -> None:
+    """Export MODEL as standalone C and C++."""
+    if not verify and (files or tolerance is not None):
+        raise click.UsageError("--input and --tolerance have no effect without --verify")
+    names = [port.name for port in Source.of(model).graph.inputs] if constants or files else []
+    fixed = inputs.from_files(constants, names)
+    feeds = inputs.from_files(files, [name for name in names if name not in fixed])
+    options |= {} if tolerance is None else {"tolerance": tolerance}
+    lengths = inputs.lengths(dims)
+    for path in onnxkiln.export(
+        model, output, dims=lengths, constants=fixed, verify=verify and feeds, **options
+    ):
+        click.echo(path)
+    if verify:
+        click.echo("verified against the NumPy engine", err=True)

@@ -1,0 +1,45 @@
+"""How far one array is from another that it should equal."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxkiln import dtypes
+from onnxkiln.dtypes import Array
+
+
+@dataclass(frozen=True)
+class Difference:
+    error: float
+    """The largest gap between floats, over the largest finite one expected. Any other gap is infinite."""
+    description: str
+
+    def __str__(self) -> str:
+        return self.description
+
+
+def difference(found: Array, expected: Array) -> Difference:
+    """Floats of different widths may be compared. NaN equals NaN."""
+    if found.shape != expected.shape:
+        return Difference(math.inf, f"its shape is {list(found.shape)} and not {list(expected.shape)}")
+    floats = dtypes.is_float(found.dtype) and dtypes.is_float(expected.dtype)
+    if not floats and found.dtype != expected.dtype:
+        return Difference(math.inf, f"its type is {found.dtype} and not {expected.dtype}")
+    with np.errstate(all="ignore"):
+        gaps = (
+            _gaps(found.astype(float), expected.astype(float))
+            if floats
+            else np.where(found == expected, 0, math.inf)
+        )
+    if not gaps.any():
+        return Difference(0, "they are equal")
+    at = tuple(map(int, np.unravel_index(gaps.argmax(), gaps.shape)))
+    size = f", an error of {gaps[at]:.2g} of the largest value" if np.isfinite(gaps[at]) else ""
+    return Difference(float(gaps[at]), f"at {list(at)} it is {found[at]} and not {expected[at]}{size}")
+
+
+def _gaps(found: Array, expected: Array) -> Array:
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0) or 1
+    gaps = np.nan_to_num(np.abs(found - expected) / scale, nan=math.inf, posinf=math.inf)
+    return np.where((found == expected) | (np.isnan(found) & np.isnan(expected)), 0, gaps)

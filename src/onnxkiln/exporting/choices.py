@@ -1,0 +1,35 @@
+"""The form that the user wants an export in."""
+
+from dataclasses import dataclass
+
+from onnxkiln.errors import InputError
+from onnxkiln.exporting.platforms import Platform
+
+LIBRARIES = ("static", "shared")
+WEIGHTS = ("auto", "embedded", "file")
+MOST_THREADS = 64
+
+
+@dataclass(frozen=True)
+class Choices:
+    name: str
+    platform: Platform
+    harness: bool
+    single_header: bool
+    library: str | None
+    weights: str
+    threads: int
+
+    def __post_init__(self) -> None:
+        if self.library not in (None, *LIBRARIES):
+            raise InputError(f"the library is {self.library!r}; expected 'static' or 'shared'")
+        if self.weights not in WEIGHTS:
+            raise InputError(f"the weights are {self.weights!r}; expected 'auto', 'embedded' or 'file'")
+        if type(self.threads) is not int or not 1 <= self.threads <= MOST_THREADS:
+            raise InputError(
+                f"the threads are {self.threads!r}; expected an integer from 1 to {MOST_THREADS}"
+            )
+        if self.platform.system == "wasi" and (self.threads > 1 or self.library == "shared"):
+            raise InputError(
+                "WASI has no threads and no shared libraries; ask for one thread and a static one"
+            )

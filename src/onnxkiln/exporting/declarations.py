@@ -1,0 +1,45 @@
+"""The part of the header that differs from model to model."""
+
+import math
+from collections.abc import Iterator
+
+from onnxkiln import dims, dtypes
+from onnxkiln.cgen.writer import c_type, comment, integer, string
+from onnxkiln.compiler import memory
+from onnxkiln.compiler.program import THREADS
+from onnxkiln.exporting.programs import Argument, Programs
+
+
+def arguments(name: str, programs: Programs) -> Iterator[str]:
+    for side, ports in (("input", programs.inputs), ("output", programs.outputs)):
+        for position, x in enumerate(ports):
+            shape = ", ".join("any" if length is None else str(length) for length in x.shape)
+            yield comment(f"{side}s[{position}] '{x.name}': {_kind(x)} [{shape}]")
+            yield from _macros(f"{name}_{side.upper()}_{position}", x)
+
+
+def _kind(x: Argument) -> str:
+    kind = c_type(x.dtype)
+    if x.is_text:
+        return f"{kind} (the index of a string)"
+    if x.dtype == dtypes.BOOL:
+        return f"{kind} (0 or 1)"
+    return f"{kind} (the bits of one {dtypes.NAMES[x.dtype]} each)" if dtypes.is_narrow(x.dtype) else kind
+
+
+def _macros(prefix: str, x: Argument) -> Iterator[str]:
+    lengths = [length for length in x.shape if isinstance(length, int)]
+    if len(lengths) == len(x.shape):
+        yield f"#define {prefix}_SHAPE {{{', '.join(map(str, lengths or [0]))}}}"
+        yield f"#define {prefix}_SIZE {math.prod(lengths)}"
+    if x.labels is not None:
+        labels = (string(label) if isinstance(label, str) else integer(label) for label in x.labels)
+        yield f"#define {prefix}_LABELS {{{', '.join(labels)}}} /* of its columns */"
+
+
+def workspace(name: str, programs: Programs, threads: int) -> str:
+    """Where the inputs' shapes are fixed, so is the workspace's size."""
+    nbytes = dims.substitute(memory.arena_size(programs.first), {THREADS: threads}) + memory.ALIGNMENT
+    if programs.has_free_axes or not isinstance(nbytes, int):
+        return ""
+    return f"\n/* What {name}_plan always gives. */\n#define {name}_WORKSPACE_SIZE {nbytes}\n"

@@ -1,0 +1,29 @@
+"""An export as a static or shared library, for any platform that the bundled compiler knows."""
+
+from collections.abc import Mapping
+
+from onnxkiln.exporting import folders
+from onnxkiln.exporting.choices import Choices
+from onnxkiln.jit import cache, toolchain
+
+_SHARED = {"windows": "{}.dll", "macos": "lib{}.dylib"}
+
+
+def built(choices: Choices, sources: Mapping[str, bytes]) -> dict[str, bytes]:
+    """The library's files. A DLL comes with its import library."""
+    name, platform, zig = choices.name, choices.platform, toolchain.zig()
+    compiler = [zig, "cc", "-target", platform.triple, f"-mcpu={platform.cpu}", *toolchain.FLAGS]
+    with folders.unpacked(name, sources) as (folder, source), cache.toolchain_folder() as kept:
+        (made := folder / "made").mkdir()
+        if choices.library == "static":
+            toolchain.run([*compiler, "-c", source, "-o", compiled := folder / f"{name}.o"], kept)
+            toolchain.run([zig, "ar", "rcsD", made / f"lib{name}.a", compiled], kept)
+        else:
+            library = made / _SHARED.get(platform.system, "lib{}.so").format(name)
+            naming = {
+                "windows": f"-Wl,--out-implib,{made / name}.lib",
+                "macos": f"-Wl,-install_name,@rpath/{library.name}",
+            }.get(platform.system, f"-Wl,-soname,{library.name}")
+            links = ["-lm", *["-pthread"] * (choices.threads > 1)]
+            toolchain.run([*compiler, "-shared", "-s", naming, source, "-o", library, *links], kept)
+        return {path.name: path.read_bytes() for path in sorted(made.iterdir())}

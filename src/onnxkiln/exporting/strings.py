@@ -1,0 +1,118 @@
+"""Strings as indices into one table, which has every string that the model mentions.
+
+A classical model only moves its strings, compares them with its own and looks them up. So one that it does
+not mention needs no identity, and they all share the index -1.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from onnxkiln import dims
+from onnxkiln import tensor as tn
+from onnxkiln.dtypes import INT64, STRING
+from onnxkiln.engines.tracing import Traced
+from onnxkiln.prims.control import Dictionaries, Host, Lookup
+from onnxkiln.prims.graph import Node, Value
+from onnxkiln.prims.indexing import Reshape
+from onnxkiln.prims.loops import Map
+from onnxkiln.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Strings:
+    table: list[str] = field(default_factory=list)
+    values: frozenset[Value] = frozenset()
+    """Those that were strings."""
+    labels: dict[Value, tuple[int | str, ...]] = field(default_factory=dict)
+    """For each result that was a list of dictionaries, the keys of its columns."""
+
+
+def obstacles(traced: Traced) -> Iterator[tuple[str | None, str]]:
+    """What needs more than an index, each with the node to blame."""
+    block = traced.block
+    foreign = {x for x in block.params if x.dtype == STRING}
+    for node in block.nodes:
+        if isinstance(node.prim, Host) and not isinstance(node.prim, Lookup):
+            yield node.origin, "it works on strings, maps or images in Python"
+        elif isinstance(node.prim, Map) and node.prim.op != "where" and foreign.issuperset(node.inputs):
+            yield node.origin, "it compares two strings that both come from the inputs"
+        elif any("\0" in text for text in _mentioned(node)):
+            yield node.origin, "one of its strings has a NUL character, which would end it in C"
+        if not foreign.isdisjoint(node.inputs):
+            foreign.update(y for y in node.outputs if y.dtype == STRING)
+    for port, y in zip(traced.graph.outputs, block.results):
+        if y in foreign:
+            maker = next((node.label for node in traced.graph.nodes if port.name in node.outputs), None)
+            yield maker, f"the output '{port.name}' repeats strings from the inputs, which only have indices"
+
+
+def as_indices(traced: Traced) -> Strings:
+    """Rewrite the trace. Labels come first in the table, so that a class's index is its column's."""
+    block = traced.block
+    used = (
+        *block.params,
+        *block.results,
+        *(x for node in block.nodes for x in (*node.inputs, *node.outputs)),
+    )
+    values = [x for x in dict.fromkeys(used) if x.dtype == STRING]
+    keys = (key for node in block.nodes if isinstance(node.prim, Lookup) for key in node.prim.keys)
+    table = list(
+        dict.fromkeys([*(text for x in values if x.data is not None for text in x.data.flat), *keys])
+    )
+    indices = {text: index for index, text in enumerate(table)}
+    for x in values:
+        x.dtype = INT64
+        if x.data is not None:
+            x.data = np.array([indices[text] for text in x.data.flat], INT64).reshape(x.data.shape)
+
+    strings = Strings(table, frozenset(values))
+    with traced.tracer.block() as rewritten:
+        for port, x in zip(traced.graph.inputs, block.params):
+            if x in strings.values:
+                traced.tracer.origin = f"the input '{port.name}'"
+                _check_indices(Tensor(x), len(table))
+        for node in block.nodes:
+            traced.tracer.origin = node.origin
+            if (result := _replacement(node, strings)) is not None:
+                (y,) = node.outputs
+                node.prim, node.inputs, y.dtype, y.shape = (
+                    Reshape(result.shape),
+                    (result.value,),
+                    result.dtype,
+                    result.shape,
+                )
+            rewritten.nodes.append(node)
+    block.nodes = rewritten.nodes
+    return strings
+
+
+def _mentioned(node: Node) -> Iterator[str]:
+    if isinstance(node.prim, Lookup | Dictionaries):
+        yield from map(str, node.prim.keys)
+    for x in node.inputs:
+        if x.dtype == STRING and x.data is not None:
+            yield from x.data.flat
+
+
+def _check_indices(x: Tensor, count: int) -> None:
+    low, high = tn.reduce_min(x).as_size(), tn.reduce_max(x).as_size()
+    message = "its indices run from {} to {}, but those of strings run from -1 to {}"
+    tn.require(dims.all_of(dims.ge(low, -1), dims.lt(high, count)), message, low, high, count - 1)
+
+
+def _replacement(node: Node, strings: Strings) -> Tensor | None:
+    match node.prim:
+        case Lookup(keys=keys):
+            positions = {key: position for position, key in enumerate(keys)}
+            found = [positions.get(text, len(keys)) for text in strings.table]
+            return tn.gather(
+                tn.constant([*found, len(keys)], INT64), [Tensor(node.inputs[0])]
+            )  # -1 is the last
+        case Dictionaries(keys, columns):
+            order = np.argsort(columns)
+            strings.labels[node.outputs[0]] = tuple(keys[position] for position in order)
+            scores = Tensor(node.inputs[0])
+            return scores if list(columns) == sorted(columns) else tn.gather(scores, [tn.constant(order)], 1)
+    return None

@@ -1,0 +1,193 @@
+"""Fixed lengths and inputs, single headers, threads, the weights' place, and verification."""
+
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from exporting.building import (
+    SANITIZED,
+    STRICT,
+    assert_refused,
+    attempt,
+    build,
+    call,
+    dense,
+    run,
+    run_source,
+    succeed,
+)
+from support import assert_same, by_onnxruntime, ints, model, node, normal
+
+import onnxkiln
+from onnxkiln.cgen import operations
+from onnxkiln.exporting import weights
+
+ROOT = Path(__file__).parents[2]
+COMMAND = [sys.executable, "-m", "onnxkiln", "compile"]
+
+
+def test_fixed_lengths_need_no_heap_and_no_plan(tmp_path):
+    onnxkiln.export(dense(20), tmp_path, name="net", dims={"batch": 2})
+    succeed("cc", "-std=c11", *STRICT, "-DKILN_NO_HEAP", "-c", "net.c", "-o", "bare.obj", cwd=tmp_path)
+    assert not {"malloc", "realloc", "free"} & set(succeed("nm", "-u", tmp_path / "bare.obj").split())
+    lines = run_source(
+        tmp_path,
+        r"""
+        #include <stdio.h>
+        #include "net.h"
+        static char workspace[net_WORKSPACE_SIZE];
+        static float x[net_INPUT_0_SIZE], y[net_OUTPUT_0_SIZE];
+        int main(void) {
+          kiln_tensor in = {x, net_INPUT_0_SHAPE}, out = {y, net_OUTPUT_0_SHAPE};
+          kiln_context context;
+          net_init(&context, NULL, 0);
+          context.workspace = workspace, context.workspace_size = sizeof workspace;
+          if (net_run(&context, &in, &out) || context.blocks) return 1;
+          for (int i = 0; i < net_OUTPUT_0_SIZE; i++) printf("%g\n", y[i]);
+          in.shape[0] = 3;
+          return net_run(&context, &in, &out) != KILN_BAD_ARGUMENT;
+        }
+        """,
+    )
+    [expected] = by_onnxruntime(dense(20), {"x": np.zeros((2, 8), np.float32)})
+    assert_same(np.float32(lines).reshape(2, 3), expected, atol=1e-5)
+
+
+def test_an_export_has_no_global_that_a_run_could_change(tmp_path):
+    build(dense(20), tmp_path, threads=2)
+    succeed("cc", "-std=c11", "-O2", "-c", "net.c", cwd=tmp_path)
+    kinds = {line.split()[-2] for line in succeed("nm", "net.o", cwd=tmp_path).splitlines()}
+    assert kinds <= set("TtUrR")
+
+
+def test_an_axis_with_no_name_is_fixed_by_its_place(tmp_path):
+    proto = model([node("Neg", "x")], {"x": normal(2, 3)}, shapes={"x": [None, "n"]})
+    program = build(proto, tmp_path, dims={"x:0": 2})
+    assert_same(run(program, normal(2, 5)), [-normal(2, 5)])
+    assert_refused(attempt(program, normal(3, 5))[0], "has length 3; expected 2")
+
+
+def test_a_constant_makes_a_setting_exportable(tmp_path):
+    proto = model([node("Unsqueeze", "x axes")], {"x": normal(2, 3), "axes": ints(1)})
+    (tmp_path / "net.onnx").write_bytes(proto.SerializeToString())
+    np.save(tmp_path / "axes.npy", ints(2))
+    assert_refused(call(*COMMAND, "net.onnx", "-o", "out", cwd=tmp_path), "--constant")
+    options = ["--constant", "axes=axes.npy", "--name", "grow", "--verify"]
+    assert "grow.h" in succeed(*COMMAND, "net.onnx", "-o", "out", *options, cwd=tmp_path)
+    assert "#define grow_OUTPUT_0_SHAPE {2, 3, 1}" in (tmp_path / "out" / "grow.h").read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dims": {"rows": 1}}, r"no dimension 'rows'; they have \['batch'\]"),
+        ({"dims": {"x:1": 9}}, "no dimension 'x:1'"),
+        ({"dims": {"batch": -1}}, "expected a length"),
+        ({"dims": ["batch"]}, "must map names"),
+        ({"constants": {"z": 1}}, "no input 'z'"),
+        ({"constants": {"x": np.zeros((1, 8))}}, "float64; expected float32"),
+        ({"target": "pentium"}, "expected a kind of CPU"),
+        ({"target": "s390x-linux-gnu"}, "little-endian"),
+        ({"target": "aarch64-linux-gnu:avx2"}, "avx2 is a kind of x86_64"),
+        ({"target": "wasm32-wasi", "threads": 2}, "WASI"),
+        ({"library": "dynamic"}, "expected 'static'"),
+        ({"weights": "inline"}, "expected 'auto'"),
+        ({"threads": 0}, "from 1 to 64"),
+        ({"verify": "yes"}, "expected True"),
+        ({"verify": {"x": normal(2, 7)}}, r"has shape \[2, 7\]"),
+        ({"verify": True, "tolerance": float("nan")}, "the tolerance"),
+        ({"example_inputs": normal(1, 8)}, "torch.nn.Module only"),
+    ],
+)
+def test_a_bad_option_is_refused_and_leaves_nothing(tmp_path, options, message):
+    with pytest.raises(onnxkiln.InputError, match=message):
+        onnxkiln.export(dense(20), tmp_path / "out", **options)
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_single_header_serves_c_and_cpp(tmp_path):
+    paths = onnxkiln.export(
+        dense(20), tmp_path, name="net", single_header=True, dims={"batch": 1}, verify=True
+    )
+    assert list(tmp_path.iterdir()) == paths == [tmp_path / "net.h"]
+    (tmp_path / "own.c").write_text('#include "net.h"\n#define net_IMPLEMENTATION\n#include "net.h"\n')
+    text = """
+        #include <iostream>
+        #include "net.h"
+        int main() {
+          const float x[8] = {1, 2};
+          const std::vector<float> y = kiln::net::Session().infer(x);
+          for (float each : y) std::cout << each << std::endl;
+        }"""
+    feeds = {"x": np.float32([[1, 2, 0, 0, 0, 0, 0, 0]])}
+    expected = by_onnxruntime(dense(20), feeds)
+    assert_same([np.float32([run_source(tmp_path, text, cpp=True)])], expected, atol=1e-5)
+    assert_same(
+        run(build(dense(20), tmp_path / "harness", single_header=True), feeds["x"]), expected, atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("sanitizers", [SANITIZED, ["-O1", "-fsanitize=thread"]])
+def test_threads_give_the_same_bits_and_end_with_the_release(tmp_path, sanitizers):
+    x = normal(700, 8)
+    alone = run(build(dense(300), tmp_path / "one", "-O1"), x)
+    program = build(dense(300), tmp_path / "three", *sanitizers, "-pthread", threads=3)
+    np.testing.assert_array_equal(run(program, x, emulator=["setarch", "-R"]), alone)
+    assert "pthread" not in (tmp_path / "one" / "net.c").read_text()
+
+
+@pytest.mark.parametrize(("place", "width"), [("file", 20), ("embedded", 30_000)])
+def test_the_weights_go_where_they_are_asked_to(tmp_path, place, width):
+    program = build(dense(width), tmp_path, weights=place)
+    assert (tmp_path / "net.weights").exists() == (place == "file")
+    assert_same(run(program, normal(2, 8)), by_onnxruntime(dense(width), {"x": normal(2, 8)}), atol=1e-5)
+
+
+def test_large_weights_never_reach_the_c_parser(tmp_path, monkeypatch):
+    monkeypatch.setattr(weights, "_MOST_PARSED", 100)
+    with pytest.raises(onnxkiln.UnsupportedError, match="keep them in a file"):
+        onnxkiln.export(dense(20), tmp_path, weights="embedded")
+
+
+def test_another_process_writes_the_same_bytes(tmp_path):
+    models = [ROOT / "benchmarks" / "models" / f"{name}.onnx" for name in ("set_transformer", "loop_if")]
+    for seed in "12":
+        for path in models:
+            succeed(*COMMAND, path, "-o", tmp_path / seed, env=os.environ | {"PYTHONHASHSEED": seed})
+    first, second = ({path.name: path.read_bytes() for path in (tmp_path / s).iterdir()} for s in "12")
+    assert len(first) == 7
+    assert first == second
+
+
+def test_verification_finds_a_miscompilation(tmp_path, monkeypatch):
+    right = operations.on_vectors
+    monkeypatch.setattr(operations, "on_vectors", lambda op, *rest: right(op.replace("sub", "add"), *rest))
+    proto = model([node("Sub", "x c")], {"x": normal(2, 8)}, constants={"c": normal(8)})
+    with pytest.raises(onnxkiln.VerificationError, match=r"output 'y' differs .* at \[\d, \d\] it is"):
+        onnxkiln.export(proto, tmp_path / "out", verify=True)
+    assert not any(tmp_path.iterdir())
+
+
+def test_verification_covers_shapes_that_depend_on_data_and_weights_in_a_file(tmp_path):
+    nodes = [node("MatMul", "x w", "h"), node("Relu", "h", "r"), node("NonZero", "r"), node("Size", "h", "n")]
+    proto = model(nodes, {"x": normal(1, 8)}, "y h n", {"w": normal(8, 8)}, shapes={"x": ["n", 8]})
+    for verify in (True, {"x": normal(0, 8)}):
+        assert len(onnxkiln.export(proto, tmp_path, verify=verify, weights="file", target="neon")) == 4
+
+
+def test_verification_says_what_it_cannot_compare(tmp_path):
+    nodes, feeds = [node("RandomNormalLike", "x", "noise"), node("Neg", "x")], {"x": normal(9)}
+    with pytest.warns(UserWarning, match="'noise' is random"):
+        onnxkiln.export(model(nodes, feeds, "noise y"), tmp_path, verify=True)
+    with pytest.warns(UserWarning), pytest.raises(onnxkiln.VerificationError, match="every output is random"):
+        onnxkiln.export(model(nodes, feeds, "noise"), tmp_path, verify=True)
+    fussy = model([node("Reshape", "x s")], feeds, constants={"s": ints(7, 7)}, shapes={"x": ["n"]})
+    with pytest.raises(onnxkiln.InputError, match="cannot make up inputs"):
+        onnxkiln.export(fussy, tmp_path, verify=True)
+
+
+def test_fast_math_is_refused(tmp_path):
+    onnxkiln.export(dense(20), tmp_path)
+    assert "would give wrong results" in call("cc", "-ffast-math", "-c", "model.c", cwd=tmp_path).stderr
