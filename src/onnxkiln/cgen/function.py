@@ -22,7 +22,7 @@ def call_text(function: str, args: list[str]) -> str:
         "broadcast": "kiln_broadcast({}, {})",
         ">=": "(int64_t)({} >= 0)",
         "==": "(int64_t)({} == 0)",
-        "select": "({} ? {} : {})",
+        "select": "({} != 0 ? {} : {})",
     }
     return templates[function].format(*args)
 

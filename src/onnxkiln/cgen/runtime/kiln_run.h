@@ -13,6 +13,11 @@
 #pragma GCC diagnostic ignored "-Wtautological-compare"
 #pragma GCC diagnostic ignored "-Wtype-limits"
 #pragma GCC diagnostic ignored "-Wpsabi"
+#ifndef __clang__ /* GCC follows a size that has saturated past the allocation that then fails */
+#pragma GCC diagnostic ignored "-Wrestrict"
+#pragma GCC diagnostic ignored "-Wstringop-overflow"
+#pragma GCC diagnostic ignored "-Warray-bounds"
+#endif
 
 #if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__
 #error "-ffast-math would give wrong results: the kernels rely on exact rounding, NaN and infinity"
