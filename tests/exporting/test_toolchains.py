@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from compiler.graphs import Grower
 from exporting.building import SANITIZED, STRICT, build, dense, run, succeed
 from support import ML, assert_same, by_onnxruntime, graph, ints, model, node, normal, port, program
 
@@ -145,3 +146,14 @@ def test_a_cmake_file_of_the_users_own_is_left_alone(tmp_path):
     (tmp_path / "CMakeLists.txt").write_text("project(mine)\n")
     onnxkiln.export(dense(20), tmp_path)
     assert (tmp_path / "CMakeLists.txt").read_text() == "project(mine)\n"
+
+
+@pytest.mark.parametrize("seed", [1, 20, 35, 64])
+def test_random_graphs_build_without_a_warning(tmp_path, seed):
+    grower = Grower(seed, layered=seed % 3 == 2)
+    proto = grower.grow(6 + seed % 12)
+    feeds = grower.feed_sets[0]
+    results = run(build(proto, tmp_path), *feeds.values(), outputs=len(proto.graph.output))
+    assert_same(
+        results, onnxkiln.InferenceSession(proto, engine="numpy").run(None, feeds), rtol=1e-3, atol=1e-3
+    )

@@ -125,7 +125,7 @@ class Emitter:
                 each([body])
         if loop.extent % width != 0:
             rest = stop % width
-            with self.scope(out.block("" if isinstance(rest, int) else f"if ({size(rest)})")):
+            with self.scope(out.block("" if isinstance(rest, int) else f"if ({size(rest)} != 0)")):
                 out.line(f"const int64_t {step} = {size(last)};")
                 count = str(rest) if isinstance(rest, int) else out.define("int64_t", size(rest))
                 self._lanes = Lanes(dtype, lane, count)
