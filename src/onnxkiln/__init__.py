@@ -3,6 +3,9 @@
 The names in `__all__` are the public API. So are those of `tensor` and `backend`; other modules are private.
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from onnxkiln.custom import register_op
 from onnxkiln.dims import Dim
 from onnxkiln.errors import (
@@ -20,7 +23,22 @@ from onnxkiln.inference import Sizes, infer_shapes, infer_sizes, infer_types
 from onnxkiln.options import SessionOptions
 from onnxkiln.session import InferenceSession
 
+if TYPE_CHECKING:
+    from onnxkiln.tables import score
+    from onnxkiln.tools.comparison import compare
+    from onnxkiln.tools.inspection import inspect
+
 __version__ = "0.1.0"
+
+_ON_DEMAND = {"compare": "tools.comparison", "inspect": "tools.inspection", "score": "tables"}
+
+
+def __getattr__(name: str) -> object:
+    """These would slow every start down."""
+    if name not in _ON_DEMAND:
+        raise AttributeError(f"module 'onnxkiln' has no attribute {name!r}")
+    return getattr(import_module(f"onnxkiln.{_ON_DEMAND[name]}"), name)
+
 
 __all__ = [
     "Dim",
@@ -35,9 +53,12 @@ __all__ = [
     "ToolchainError",
     "UnsupportedError",
     "VerificationError",
+    "compare",
     "export",
     "infer_shapes",
     "infer_sizes",
     "infer_types",
+    "inspect",
     "register_op",
+    "score",
 ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,6 +19,7 @@ from onnxkiln.source import Model, Source
 
 if TYPE_CHECKING:
     from onnxkiln.engines.native import Run, Settings
+    from onnxkiln.engines.stepping import Step
     from onnxkiln.profiles import Profile
 
 ENGINES = ("auto", "native", "numpy")
@@ -135,6 +136,16 @@ class InferenceSession:
         if self._engine == "numpy":
             return profiler.eager_profile(graph, inputs)
         return profiler.native_profile(graph, inputs, self._threads, strict=self._engine == "native")
+
+    def trace(self, input_feed: Mapping[str, Any]) -> Iterator[Step]:
+        """Run the model in NumPy one node at a time, and yield each with its values.
+
+        The nodes inside If, Loop and Scan come too, before the node that holds them.
+        """
+        from onnxkiln.engines import stepping
+
+        given = feeds.checked(input_feed, self._signature.inputs, self._signature.overridable)
+        return stepping.steps(self._source.graph.fed(given), list(given.values()))
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that must be fed: those that have no initializer."""

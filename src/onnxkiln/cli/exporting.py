@@ -8,15 +8,14 @@ import click
 
 import onnxkiln
 from onnxkiln.cli import inputs
+from onnxkiln.cli.common import PATH
 from onnxkiln.exporting.choices import LIBRARIES, MOST_THREADS, WEIGHTS
 from onnxkiln.source import Source
 
-_PATH = click.Path(path_type=Path, readable=False)
-
 
 @click.command("compile")
-@click.argument("model", type=_PATH)
-@click.option("-o", "--output", type=_PATH, required=True, metavar="DIR", help="The folder to write to.")
+@click.argument("model", type=PATH)
+@click.option("-o", "--output", type=PATH, required=True, metavar="DIR", help="The folder to write to.")
 @click.option("--name", help="The prefix of files and functions; by default the model file's name.")
 @click.option("--harness", is_flag=True, help="Add a program that runs the model on .npy files.")
 @click.option("--dim", "dims", multiple=True, metavar="NAME=N", help="Fix a length. Repeatable.")

@@ -25,6 +25,9 @@ class Node:
     operator: Operator | None
     """None if the schema's function body stands in for it."""
     schema: Schema | None = field(repr=False)
+    name: str = ""
+    op_type: str = ""
+    domain: str = ""
 
     @property
     def subgraphs(self) -> Iterator[Graph]:
@@ -46,6 +49,7 @@ class Graph:
     initializers: Mapping[str, Array]
     overridable: tuple[Port, ...] = ()
     """Inputs that have an initializer as their default."""
+    opsets: Mapping[str, int] = field(default_factory=dict)
 
     @cached_property
     def names(self) -> frozenset[str]:
@@ -75,6 +79,13 @@ class Graph:
             seen.update(result[-1])
         return result[::-1]
 
+    def fed(self, names: Collection[str]) -> Graph:
+        """With these initializers, if the model lets them be overridden, turned into inputs."""
+        inputs = (*self.inputs, *(port for port in self.overridable if port.name in names))
+        return replace(
+            self, inputs=inputs, initializers={n: x for n, x in self.initializers.items() if n not in names}
+        )
+
     def pruned(self, outputs: Sequence[str], fed: Collection[str] = ()) -> Graph:
         """What it takes to compute these values, with the initializers in `fed` turned into inputs."""
         needed, nodes = set(outputs), []
@@ -82,10 +93,10 @@ class Graph:
             if needed.intersection(node.outputs):
                 needed.update(node.reads)
                 nodes.append(node)
+        graph = self.fed(fed)
         return replace(
-            self,
-            inputs=(*self.inputs, *(port for port in self.overridable if port.name in fed)),
+            graph,
             outputs=tuple(Port(name, None, None) for name in outputs),
             nodes=tuple(reversed(nodes)),
-            initializers={n: array for n, array in self.initializers.items() if n in needed and n not in fed},
+            initializers={n: array for n, array in graph.initializers.items() if n in needed},
         )

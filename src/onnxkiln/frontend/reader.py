@@ -117,6 +117,7 @@ class _Reader:
             _in_order([self.node(node) for node in proto.node], {*initializers, *(p.name for p in ports)}),
             initializers,
             tuple(port for port in ports if port.name in initializers),
+            self.opsets,
         )
 
     def node(self, proto: onnx.NodeProto) -> Node:
@@ -151,7 +152,17 @@ class _Reader:
         outputs = list(proto.output)
         while outputs and not outputs[-1] and schema is not None and not schema.is_variadic:
             outputs.pop()
-        return Node(label, tuple(proto.input), tuple(outputs), attributes, operator, schema)
+        return Node(
+            label,
+            tuple(proto.input),
+            tuple(outputs),
+            attributes,
+            operator,
+            schema,
+            proto.name,
+            proto.op_type,
+            domain,
+        )
 
     def _bulk_attribute(self, proto: onnx.AttributeProto) -> Any:
         """Lists of numbers go straight to NumPy: as Python objects, millions of them would take seconds."""

@@ -1,0 +1,1 @@
+"""Ways to see inside a model, built on sessions and inference."""
