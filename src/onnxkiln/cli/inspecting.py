@@ -1,0 +1,84 @@
+"""`onnxkiln inspect`."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import click
+
+from onnxkiln import samples
+from onnxkiln.cli import inputs
+from onnxkiln.cli.common import PATH, echo, echo_json, json_option
+from onnxkiln.errors import InputError
+from onnxkiln.fixing import with_lengths
+from onnxkiln.source import Source
+from onnxkiln.tools.inspection import inspect
+
+
+@click.command("inspect")
+@click.argument("model", type=PATH)
+@click.option("--dim", "dims", multiple=True, metavar="NAME=N", help="A dimension's length. Repeatable.")
+@json_option
+@click.option(
+    "--html",
+    is_flag=False,
+    flag_value="",
+    metavar="[FILE]",
+    help="Save an offline page; by default under the model's name, in the current folder.",
+)
+@click.option("--dot", is_flag=False, flag_value="-", metavar="[FILE]", help="Print or save Graphviz's DOT.")
+@click.option(
+    "--input",
+    "files",
+    multiple=True,
+    metavar="[NAME=]FILE",
+    help="Time each node on this .npy, .npz or ONNX .pb file. Repeatable.",
+)
+@click.option("--random", is_flag=True, help="Time each node, making up the inputs that are not given.")
+def command(
+    model: Path,
+    dims: tuple[str, ...],
+    as_json: bool,
+    html: str | None,
+    dot: str | None,
+    files: tuple[str, ...],
+    random: bool,
+) -> None:
+    """Show MODEL's shapes, types and costs, and what runs natively."""
+    html = f"{model.stem}.html" if html == "" else html
+    _check_targets(model, [target for target in ("-" if as_json else None, html, dot) if target is not None])
+    source, lengths, feeds = Source.of(model), inputs.lengths(dims), None
+    if files or random:
+        ports = with_lengths(source.graph, lengths).inputs
+        feeds = inputs.from_files(files, [port.name for port in ports])
+        feeds |= samples.made_up(ports, feeds) if random else {}
+    found = inspect(source, dims=lengths, feeds=feeds)
+    if html is not None:
+        _deliver(found.to_html(), html)
+    if dot is not None:
+        _deliver(found.to_dot(), dot)
+    if as_json:
+        echo_json(found.to_dict())
+    elif html is None and dot is None:
+        echo(found)
+
+
+def _check_targets(model: Path, targets: list[str]) -> None:
+    if len(set(targets)) < len(targets):
+        raise click.UsageError("two of --json, --html and --dot go to one place; give each a file of its own")
+    for target in targets:
+        if target.lower().endswith(".onnx") or Path(target).resolve() == model.resolve():
+            raise click.UsageError(f"the output {target} would replace a model; give it another name")
+
+
+def _deliver(text: str, target: str) -> None:
+    if target == "-":
+        click.echo(text.encode(), nl=False)
+        return
+    try:
+        with tempfile.TemporaryDirectory(prefix=".onnxkiln-", dir=Path(target).parent) as scratch:
+            (draft := Path(scratch, "draft")).write_bytes(text.encode())
+            os.replace(draft, target)
+    except OSError as error:
+        raise InputError(f"cannot write {target}: {error.strerror}") from error
+    click.echo(f"wrote {target}", err=True)

@@ -1,0 +1,94 @@
+"""Arithmetic, time and live memory for every node, those of subgraphs too."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from onnxkiln.dims import Size
+from onnxkiln.flops import flops_by_node
+from onnxkiln.frontend.graph import Graph
+from onnxkiln.prims import graph as primitive
+from onnxkiln.profiles import Profile
+from onnxkiln.tools.inspection.subject import Subject
+
+_FIRST_AXIS, _OTHER_AXIS = 1, 128
+
+
+def flops(subject: Subject) -> dict[str, Size | None]:
+    """A node that holds subgraphs includes them. One inside a loop is counted for one iteration."""
+    facts, main = subject.facts, {node.label for node in subject.graph.nodes}
+    traced = [node for _, nodes in facts.primitives for node in nodes or ()]
+    inner = [(node.origin, [node]) for node in _outermost(traced, "") if node.origin not in main]
+    counts = flops_by_node(replace(facts, primitives=[*facts.primitives, *inner]))
+    untraced = {label for label, nodes in facts.primitives if nodes is None}
+    for holder in subject.graph.nodes:
+        for node in (node for body in holder.subgraphs for node in body.all_nodes()):
+            shaped = all(facts.shapes.get(name) is not None for name in node.outputs if name)
+            counts.setdefault(node.label, 0 if shaped and holder.label not in untraced else None)
+    return counts
+
+
+def _outermost(nodes: Sequence[primitive.Node], owner: str) -> Iterator[primitive.Node]:
+    """A primitive's count covers its blocks, so what they hold for the same node must not count again."""
+    for node in nodes:
+        if node.origin != owner:
+            yield node
+        for block in node.blocks:
+            yield from _outermost(block.nodes, node.origin)
+
+
+def seconds(profile: Profile, counts: Mapping[str, Size | None]) -> dict[str, float]:
+    """A fused kernel's time is shared among its nodes by their FLOPs, or equally if those cannot tell."""
+    shares: defaultdict[str, float] = defaultdict(float)
+    for timing in profile.timings:
+        weights = [count for label in timing.nodes if isinstance(count := counts.get(label), int)]
+        if len(weights) < len(timing.nodes) or not any(weights):
+            weights = [1] * len(timing.nodes)
+        for label, weight in zip(timing.nodes, weights):
+            shares[label] += timing.seconds * weight / sum(weights)
+    return dict(shares)
+
+
+def assumed_lengths(graph: Graph) -> dict[str, int]:
+    """For the dimensions that are still open. A first axis is most often a batch."""
+    lengths: dict[str, int] = {}
+    for port in graph.inputs:
+        for axis, name in enumerate(port.shape or ()):
+            if isinstance(name, str):
+                lengths.setdefault(name, _OTHER_AXIS if axis else _FIRST_AXIS)
+    return lengths
+
+
+def evaluated(size: Size | None, lengths: Mapping[str, int]) -> int | None:
+    try:
+        value = size if size is None or isinstance(size, int) else size.evaluate(lengths)
+    except ZeroDivisionError:  # the assumed lengths need not suit the model
+        return None
+    return None if value is None or value < 0 else value
+
+
+@dataclass
+class Liveness:
+    """The bytes alive after each node if every value were stored, without weights and constants."""
+
+    subject: Subject
+    lengths: Mapping[str, int]
+    after: dict[str, int] = field(default_factory=dict)
+    uncounted: set[str] = field(default_factory=set)
+
+    def follow(self, graph: Graph, outside: int = 0) -> None:
+        alive = {port.name: self._bytes(port.name) for port in graph.inputs}
+        for node, finished in zip(graph.nodes, graph.last_uses):
+            for body in node.subgraphs:
+                self.follow(body, outside + sum(alive.values()))
+            if node not in self.subject.constants:
+                alive.update((name, self._bytes(name)) for name in node.outputs if name)
+            for name in finished:
+                alive.pop(name, None)
+            self.after[node.label] = outside + sum(alive.values())
+
+    def _bytes(self, name: str) -> int:
+        size = evaluated(self.subject.bytes_of(name), self.lengths)
+        if size is None:
+            self.uncounted.add(name)
+        return size or 0

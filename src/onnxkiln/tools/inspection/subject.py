@@ -1,0 +1,115 @@
+"""The model under inspection, with the lengths that were asked for and a label of its own for each node."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from onnxkiln import dims, dtypes
+from onnxkiln.dims import Size
+from onnxkiln.dtypes import Port
+from onnxkiln.engines.profiler import native_profile
+from onnxkiln.errors import InputError
+from onnxkiln.feeds import checked
+from onnxkiln.fixing import with_lengths
+from onnxkiln.frontend.graph import Graph, Node
+from onnxkiln.infer import Facts, infer
+from onnxkiln.options import thread_count
+from onnxkiln.profiles import Profile
+from onnxkiln.source import Source
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    running: Graph
+    """What a session would compile: the declared lengths, and only the nodes that the outputs need."""
+    graph: Graph
+    """All the nodes, with a length or a name for every axis of an input."""
+    facts: Facts
+    constants: frozenset[Node]
+    """The nodes whose results depend on no input."""
+    inputs: list[Any] | None
+    profile: Profile | None
+
+    @staticmethod
+    def of(source: Source, lengths: Mapping[str, int], feeds: Mapping[str, Any] | None) -> Subject:
+        declared = _labelled(source.graph, Counter())
+        given = {} if feeds is None else checked(feeds, declared.inputs, declared.overridable)
+        graph = with_lengths(declared, lengths).fed(given)
+        graph = replace(graph, inputs=tuple(_sized(port, given.get(port.name)) for port in graph.inputs))
+        running = declared.pruned([port.name for port in declared.outputs], given)
+        inputs = None if feeds is None else [given[port.name] for port in running.inputs]
+        return Subject(
+            name=source.path.name if source.path else "model",
+            running=running,
+            graph=graph,
+            facts=infer(graph),
+            constants=frozenset(_constants(graph, ())),
+            inputs=inputs,
+            profile=None
+            if inputs is None
+            else native_profile(running, inputs, thread_count(None), strict=False),
+        )
+
+    def type_name(self, name: str) -> str | None:
+        kind = self.facts.types.get(name)
+        return None if kind is None else "string" if _is_string(kind) else str(kind)
+
+    def bytes_of(self, name: str) -> Size | None:
+        shape, kind = self.facts.shapes.get(name), self.facts.types.get(name)
+        if shape is None or not isinstance(kind, np.dtype) or kind.hasobject:
+            return None
+        return dims.product(shape) * kind.itemsize
+
+
+def bodies(node: Node) -> dict[str, Graph]:
+    return {name: value for name, value in node.attributes.items() if isinstance(value, Graph)}
+
+
+def _is_string(kind: dtypes.Type) -> bool:
+    return isinstance(kind, np.dtype) and kind == dtypes.STRING
+
+
+def _labelled(graph: Graph, seen: Counter[str]) -> Graph:
+    """Costs are reported by label, and nothing makes a model's names for its nodes differ."""
+
+    def labelled(node: Node) -> Node:
+        seen[node.label] += 1
+        label = node.label if seen[node.label] == 1 else f"{node.label} #{seen[node.label]}"
+        inner = {name: _labelled(body, seen) for name, body in bodies(node).items()}
+        return replace(node, label=label, attributes={**node.attributes, **inner})
+
+    return replace(graph, nodes=tuple(map(labelled, graph.nodes)))
+
+
+def _sized(port: Port, feed: Any) -> Port:
+    """An axis that has neither a name nor a feed is called `INPUT:AXIS`, as `dims` would call it."""
+    if isinstance(feed, np.ndarray) and isinstance(port.type, np.dtype):
+        if any(isinstance(n, int) and n != length for n, length in zip(port.shape or (), feed.shape)):
+            raise InputError(
+                f"the input '{port.name}' has the shape {list(feed.shape)}, but the dimensions given make it"
+                f" {list(port.shape or ())}; leave them out, or feed that shape"
+            )
+        return replace(port, shape=feed.shape)
+    if port.shape is None:
+        return port
+    return replace(
+        port, shape=tuple(f"{port.name}:{i}" if n is None else n for i, n in enumerate(port.shape))
+    )
+
+
+def _constants(graph: Graph, outer: Collection[str]) -> set[Node]:
+    known, nodes = {*outer, *graph.initializers} - {port.name for port in graph.inputs}, set()
+    for node in graph.nodes:
+        for body in node.subgraphs:
+            nodes |= _constants(body, known)
+        random = node.op_type.startswith("Random") or node.op_type in ("Bernoulli", "Multinomial", "Dropout")
+        if known.issuperset(node.reads) and not random and not bodies(node):
+            known.update(node.outputs)
+            nodes.add(node)
+    return nodes
