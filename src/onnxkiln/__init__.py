@@ -1,26 +1,37 @@
 """Run ONNX models as compiled C, infer their shapes and types, and export them as plain C.
 
-The names in `__all__` are the public API. So are those of `tensor` and `backend`; other modules are private.
+The names in `__all__` are the public API. So are those of `backend`, `compat`, `eager`, `sklearn` and
+`tensor`; other modules are private.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from onnxkiln.binding import IOBinding, OrtValue
 from onnxkiln.custom import register_op
 from onnxkiln.dims import Dim
+from onnxkiln.dropin import (
+    ModelMetadata,
+    NodeArg,
+    disable_telemetry_events,
+    get_available_providers,
+    get_device,
+    set_default_logger_severity,
+)
 from onnxkiln.errors import (
     FallbackWarning,
     InputError,
     ModelError,
     OnnxkilnError,
     OperandError,
+    TerminatedError,
     ToolchainError,
     UnsupportedError,
     VerificationError,
 )
 from onnxkiln.exporting import export
 from onnxkiln.inference import Sizes, infer_shapes, infer_sizes, infer_types
-from onnxkiln.options import SessionOptions
+from onnxkiln.options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
 from onnxkiln.session import InferenceSession
 
 if TYPE_CHECKING:
@@ -42,23 +53,36 @@ def __getattr__(name: str) -> object:
 
 __all__ = [
     "Dim",
+    "ExecutionMode",
+    "ExecutionOrder",
     "FallbackWarning",
+    "GraphOptimizationLevel",
+    "IOBinding",
     "InferenceSession",
     "InputError",
     "ModelError",
+    "ModelMetadata",
+    "NodeArg",
     "OnnxkilnError",
     "OperandError",
+    "OrtValue",
+    "RunOptions",
     "SessionOptions",
     "Sizes",
+    "TerminatedError",
     "ToolchainError",
     "UnsupportedError",
     "VerificationError",
     "compare",
+    "disable_telemetry_events",
     "export",
+    "get_available_providers",
+    "get_device",
     "infer_shapes",
     "infer_sizes",
     "infer_types",
     "inspect",
     "register_op",
     "score",
+    "set_default_logger_severity",
 ]

@@ -31,6 +31,10 @@ class ToolchainError(OnnxkilnError):
     """The C compiler or the cache could not produce a library."""
 
 
+class TerminatedError(OnnxkilnError):
+    """The caller stopped the run through its `RunOptions`."""
+
+
 class VerificationError(OnnxkilnError):
     """An export does not give the NumPy engine's results."""
 

@@ -54,11 +54,13 @@ def _converted(value: Any, kind: Type | None, port: Port) -> Any:
 
 def _array(value: Any, dtype: DType | None, name: str) -> Array:
     try:
+        if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+            value = np.from_dlpack(value)
         array = np.asarray(value, object if dtype == STRING else None)
         if dtype == STRING:
             plain = set(map(type, array.ravel().tolist())) <= {str}  # spares a Python call for each string
             return array if plain else np.asarray(np.frompyfunc(_text, 1, 1)(array), object)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
         raise InputError(f"the input '{name}' cannot be read as a tensor: {error}") from error
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from onnxkiln import stopping
 from onnxkiln import tensor as tn
 from onnxkiln.dtypes import Port, SequenceType, Type
 from onnxkiln.errors import OnnxkilnError, OperandError
@@ -23,7 +24,9 @@ class Walker:
         local.update(zip((port.name for port in graph.inputs), inputs))
         scope = local if outer is None else ChainMap(local, outer)
         self.enter(graph, local)
+        stopping.check()  # a loop's body may have no node
         for node, finished in zip(graph.nodes, graph.last_uses):
+            stopping.check()
             with _blamed_on(node):
                 local.update((name, item) for name, item in zip(node.outputs, self.step(node, scope)) if name)
             for name in finished:

@@ -1,20 +1,45 @@
-"""Settings for a session."""
+"""Settings for a session, and for a run."""
 
+import copy
 import os
 import warnings
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
+from enum import IntEnum
+from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from onnxkiln.errors import InputError
+
+Override: TypeAlias = tuple[str, str, int]
+"""A field of ONNX's dimensions, the text to find there, and the length that those which are free then get."""
 
 _CGROUP = Path("/sys/fs/cgroup")
 
 
+class GraphOptimizationLevel(IntEnum):
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+class ExecutionOrder(IntEnum):
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
 @dataclass(slots=True, kw_only=True)
 class SessionOptions:
-    """onnxruntime's options. All but the first tune machinery that onnxkiln lacks, and change nothing."""
+    """onnxruntime's options. Threads and dimensions count; the rest tune machinery that onnxkiln lacks."""
 
     intra_op_num_threads: int = 0
     """The most threads that one run uses; 0 for one on each core that the process may use."""
@@ -23,9 +48,9 @@ class SessionOptions:
     enable_mem_pattern: bool = True
     enable_mem_reuse: bool = True
     enable_profiling: bool = False
-    execution_mode: Any = 0
-    execution_order: Any = 0
-    graph_optimization_level: Any = 99
+    execution_mode: Any = ExecutionMode.ORT_SEQUENTIAL
+    execution_order: Any = ExecutionOrder.DEFAULT
+    graph_optimization_level: Any = GraphOptimizationLevel.ORT_ENABLE_ALL
     inter_op_num_threads: int = 0
     log_severity_level: int = -1
     log_verbosity_level: int = 0
@@ -35,21 +60,67 @@ class SessionOptions:
     use_deterministic_compute: bool = False
     use_per_session_threads: bool = True
 
+    _lengths: tuple[Override, ...] = field(default=(), repr=False)
+    _entries: dict[str, str] = field(default_factory=dict, repr=False)
 
-def warn_of_ignored(options: SessionOptions | None) -> None:
-    """Most options only tune, but with these the user waits for a file."""
-    for name in ("enable_profiling", "optimized_model_filepath"):
-        if getattr(options, name, None):
-            warnings.warn(f"sess_options.{name} has no effect: onnxkiln writes no such file", stacklevel=3)
+    def add_free_dimension_override_by_name(self, name: str, length: int, /) -> None:
+        """Compile for this length alone."""
+        self._lengths += (_override("dim_param", name, length),)
+
+    def add_free_dimension_override_by_denotation(self, denotation: str, length: int, /) -> None:
+        self._lengths += (_override("denotation", denotation, length),)
+
+    def add_session_config_entry(self, key: str, value: str, /) -> None:
+        self._entries[key] = value
+
+    def get_session_config_entry(self, key: str, /) -> str:
+        if key not in self._entries:
+            raise InputError(f"the options have no entry {key!r}")
+        return self._entries[key]
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        """A pickle may be older than some of the fields."""
+        for name, value in (asdict(SessionOptions()) | state[1]).items():
+            setattr(self, name, value)
 
 
-def thread_count(options: SessionOptions | None) -> int:
-    count = getattr(options or SessionOptions(), "intra_op_num_threads", None)
+@dataclass(slots=True, kw_only=True)
+class RunOptions:
+    terminate: bool = False
+    """Set it from another thread to end the runs that have these options, with a `TerminatedError`."""
+
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    only_execute_path_to_fetches: bool = False
+
+    def add_run_config_entry(self, key: str, value: str, /) -> None:
+        """These tune machinery that onnxkiln lacks."""
+
+
+def _override(kind: str, label: str, length: int) -> Override:
+    if not isinstance(label, str) or not label or not isinstance(length, Integral) or not 0 <= length < 2**63:
+        raise InputError(f"expected a dimension's name and a length, found {label!r} and {length!r}")
+    return kind, label.lower() if kind == "denotation" else label, int(length)
+
+
+def adopted(given: Any) -> SessionOptions:
+    """A checked copy. Of onnxruntime's own options, only the threads can be read."""
+    count = 0 if given is None else getattr(given, "intra_op_num_threads", None)
     if not isinstance(count, int) or not 0 <= count <= 1024:
         raise InputError(
             f"sess_options.intra_op_num_threads is {count!r}; expected an integer from 0 to 1024"
         )
-    return count or usable_cores()
+    for name in ("enable_profiling", "optimized_model_filepath"):  # with these the user waits for a file
+        if getattr(given, name, None):
+            warnings.warn(f"sess_options.{name} has no effect: onnxkiln writes no such file", stacklevel=3)
+    return (
+        copy.copy(given) if isinstance(given, SessionOptions) else SessionOptions(intra_op_num_threads=count)
+    )
+
+
+def thread_count(options: SessionOptions | None) -> int:
+    return (options and options.intra_op_num_threads) or usable_cores()
 
 
 def usable_cores() -> int:

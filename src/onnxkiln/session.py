@@ -2,83 +2,113 @@
 
 from __future__ import annotations
 
+import copy
+import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from onnxkiln import dtypes, feeds
-from onnxkiln.dtypes import Port
-from onnxkiln.errors import InputError, ToolchainError
+from onnxkiln import dtypes, feeds, stopping
+from onnxkiln.dropin import ModelMetadata, NodeArg, SessionBase
+from onnxkiln.errors import InputError, ModelError, ToolchainError
 from onnxkiln.jit import entries
 from onnxkiln.jit.entries import Signature
 from onnxkiln.jit.library import Library, outcome
-from onnxkiln.options import SessionOptions, thread_count, warn_of_ignored
+from onnxkiln.options import SessionOptions, adopted, thread_count
 from onnxkiln.source import Model, Source
 
 if TYPE_CHECKING:
     from onnxkiln.engines.native import Run, Settings
     from onnxkiln.engines.stepping import Step
+    from onnxkiln.frontend.graph import Graph
     from onnxkiln.profiles import Profile
 
 ENGINES = ("auto", "native", "numpy")
+_PICKLE_FORMAT = 1
 
 
-@dataclass(frozen=True)
-class NodeArg:
-    """An input or output as the model declares it."""
-
-    name: str
-    type: str | None
-    """ONNX's spelling, such as `tensor(float)`."""
-    shape: list[int | str | None]
-
-
-class InferenceSession:
-    """A model, ready to run. Threads may share one.
+class InferenceSession(SessionBase):
+    """A model, ready to run. Threads may share one, and it pickles.
 
     `engine="native"` runs all numeric work as compiled C, or raises `UnsupportedError`. `"numpy"`
     interprets, and needs no compiler. `"auto"` is native wherever it can be and NumPy for the rest.
-    `providers` is accepted for onnxruntime's sake: everything runs on the CPU.
 
     A `torch.nn.Module` needs `example_inputs`: a tensor, or a tuple or dictionary of its arguments.
     `dynamic_shapes` is passed on to `torch.onnx.export`.
+
+    The other arguments are for onnxruntime's sake. `path_or_bytes` is its name for the model, and the rest
+    change nothing: everything runs on the CPU.
     """
 
     def __init__(
         self,
-        model: Model,
+        model: Model = None,
         sess_options: SessionOptions | None = None,
         providers: Sequence[Any] | None = None,
         engine: str = "auto",
         *,
         example_inputs: Any = None,
         dynamic_shapes: Any = None,
+        path_or_bytes: Model = None,
+        provider_options: Sequence[Any] | None = None,
+        disabled_optimizers: Any = None,
     ) -> None:
+        if engine is None or isinstance(
+            engine, list | tuple
+        ):  # onnxruntime has provider_options in this place
+            engine = "auto"
         if engine not in ENGINES:
             raise InputError(f"the engine is {engine!r}; expected one of {', '.join(map(repr, ENGINES))}")
-        self._engine, self._threads = engine, thread_count(sess_options)
-        self._source = Source.of(model, example_inputs, dynamic_shapes)
+        options = adopted(sess_options)
+        source = Source.of(path_or_bytes if model is None else model, example_inputs, dynamic_shapes)
+        self._open(
+            replace(source, overrides=options._lengths) if options._lengths else source, options, engine
+        )
+
+    def _open(self, source: Source, options: SessionOptions, engine: str) -> None:
+        self._source, self._options, self._engine = source, options, engine
+        self._threads = thread_count(options)
         self._plans: dict[tuple[tuple[str, ...], tuple[str, ...]], Run] = {}
-        warn_of_ignored(sess_options)
         library: Library | None
-        if engine != "numpy" and (entry := entries.load(self._source)) is not None:
+        if engine != "numpy" and (entry := entries.load(source)) is not None:
             self._signature, library = entry
         else:
-            graph = self._source.graph
-            self._signature = Signature(graph.inputs, graph.outputs, graph.overridable)
+            graph = source.graph
+            self._signature = Signature(graph.inputs, graph.outputs, graph.overridable, source.metadata)
             library = getattr(self._plan(tuple(port.name for port in graph.outputs), ()), "library", None)
             if library is not None:
                 with suppress(ToolchainError):  # an entry only saves time
-                    entries.store(self._source, self._signature, library)
+                    entries.store(source, self._signature, library)
         self._output_names = [port.name for port in self._signature.outputs]
         self._direct: Callable[[Any], Any] | None = None if library is None else library.bind(self._threads)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain data, and no code: the process that loads it compiles for its own CPU."""
+        return {
+            "format": _PICKLE_FORMAT,
+            "model": self._source.data,
+            "external": self._source.external_data(),
+            "overrides": self._source.overrides,
+            "engine": self._engine,
+            "threads": self._options.intra_op_num_threads,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["format"] > _PICKLE_FORMAT:
+            raise ModelError(f"the pickled session has format {state['format']}, and needs a newer onnxkiln")
+        source = Source(state["model"], overrides=state["overrides"], attached=state["external"])
+        options = SessionOptions(intra_op_num_threads=state["threads"], _lengths=state["overrides"])
+        self._open(source, options, state["engine"])
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[Any]:
         """Compute the named values, which may be any in the main graph, or all outputs for None."""
+        if run_options is not None:
+            with stopping.watching(run_options):
+                return InferenceSession.run(self, output_names, input_feed)
         if self._direct is not None and (
             output_names is None or (type(output_names) is list and output_names == self._output_names)
         ):
@@ -109,9 +139,7 @@ class InferenceSession:
 
         if (outputs, overridden) not in self._plans:
             for name in outputs:
-                if name not in self._source.graph.names:
-                    known = [port.name for port in self._signature.outputs]
-                    raise InputError(f"the model has no value {name!r}; its outputs are {known}")
+                _check_name(self._source.graph, name)
             graph = self._source.graph.pruned(outputs, overridden)
             if self._engine == "numpy":
                 self._plans[outputs, overridden] = Interpreter(graph)
@@ -149,10 +177,24 @@ class InferenceSession:
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that must be fed: those that have no initializer."""
-        return [_node_arg(port) for port in self._signature.inputs]
+        return [NodeArg._of(port) for port in self._signature.inputs]
 
     def get_outputs(self) -> list[NodeArg]:
-        return [_node_arg(port) for port in self._signature.outputs]
+        return [NodeArg._of(port) for port in self._signature.outputs]
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """The inputs that have a default."""
+        return [NodeArg._of(port) for port in self._signature.overridable]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return ModelMetadata(**copy.deepcopy(self._signature.metadata))
+
+    def get_session_options(self) -> SessionOptions:
+        return copy.deepcopy(self._options)
+
+    def _repr_html_(self) -> str:
+        inspect = pkgutil.resolve_name("onnxkiln:inspect")  # a tool that is built on sessions
+        return str(inspect(self._source)._repr_html_())
 
     def explain(self) -> str:
         """Which engine runs the model, and each node that is an exception, with the reason.
@@ -167,7 +209,12 @@ class InferenceSession:
         return "\n".join(["native, except for:", *(f"  {node}: {note}" for node, note in notes.items())])
 
 
-def _node_arg(port: Port) -> NodeArg:
-    return NodeArg(
-        port.name, None if port.type is None else dtypes.describe(port.type), list(port.shape or ())
+def _check_name(graph: Graph, name: str) -> None:
+    if name in graph.names:
+        return
+    for node in graph.all_nodes():
+        if any(name in inner.names for inner in node.subgraphs):
+            raise InputError(f"the value {name!r} exists only inside {node.label}; session.trace shows it")
+    raise InputError(
+        f"the model has no value {name!r}; its outputs are {[port.name for port in graph.outputs]}"
     )

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import mmap
 import os
+import tempfile
 import weakref
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from onnxkiln.errors import InputError, ModelError
 from onnxkiln.frontend import pytorch
+from onnxkiln.options import Override
 
 if TYPE_CHECKING:
     from onnxkiln.frontend.graph import Graph
@@ -46,11 +49,16 @@ class _File:
 class Source:
     _held: bytes | _File
     path: Path | None = None
+    overrides: tuple[Override, ...] = ()
+    attached: Mapping[str, bytes] | None = field(default=None, repr=False)
+    """The external files, if they came with the model and not from its folder."""
     pinned: dict[str, str] = field(default_factory=dict, compare=False)
-    """The digests of the external files that a cached library was made from."""
+    """The digests of the external files, from when they or a library made from them were first read."""
 
     @staticmethod
     def of(model: Model, example_inputs: Any = None, dynamic_shapes: Any = None) -> Source:
+        if isinstance(model, Source):
+            return model
         path = Path(model).absolute() if isinstance(model, str | os.PathLike) else None
         if pytorch.is_program(model) or (path is not None and path.suffix == ".pt2"):
             return Source(pytorch.converted(path or model, example_inputs, dynamic_shapes), path)
@@ -75,7 +83,8 @@ class Source:
 
     @cached_property
     def digest(self) -> bytes:
-        return hashlib.sha256(self._held).digest() if isinstance(self._held, bytes) else self._held.digest
+        digest = hashlib.sha256(self._held).digest() if isinstance(self._held, bytes) else self._held.digest
+        return digest + repr(self.overrides).encode()
 
     @property
     def folder(self) -> Path | None:
@@ -86,32 +95,66 @@ class Source:
         return self._contents[0]
 
     @property
-    def external_files(self) -> list[str]:
+    def metadata(self) -> dict[str, Any]:
         return self._contents[1]
 
     def digests(self, names: Iterable[str]) -> dict[str, str]:
         digests = {}
-        for name in names if self.folder else ():
-            with open(f"{self.folder}/{name}", "rb") as file:
+        for name in names if self.folder or self.attached else ():
+            with self._open(name) as file:
                 digests[name] = hashlib.file_digest(file, "sha256").hexdigest()
         return digests
 
+    def external_data(self) -> dict[str, bytes]:
+        """Each file's contents, once the graph has been read or a library loaded."""
+        contents = {}
+        for name in self.pinned:
+            with self._open(name) as file:
+                contents[name] = file.read()
+        self._pin({name: hashlib.sha256(data).hexdigest() for name, data in contents.items()})
+        return contents
+
+    def _open(self, name: str) -> io.BufferedReader | io.BytesIO:
+        try:
+            return io.BytesIO(self.attached[name]) if self.attached else open(f"{self.folder}/{name}", "rb")
+        except OSError as error:
+            raise ModelError(f"cannot read the model's external data {name}: {error.strerror}") from error
+
+    def _pin(self, digests: Mapping[str, str]) -> None:
+        for name, digest in digests.items():
+            if self.pinned.setdefault(name, digest) != digest:
+                raise ModelError(f"the file {name} has changed since the session began; open the model again")
+
     @cached_property
-    def _contents(self) -> tuple[Graph, list[str]]:
+    def _contents(self) -> tuple[Graph, dict[str, Any]]:
         from onnxkiln.frontend import reader
 
         model = reader.parse(self.data, str(self.path or "the data given"))
-        graph = reader.read(model, self.folder)
-        for name, digest in self.digests(self.pinned).items():
-            if digest != self.pinned[name]:
-                raise ModelError(f"the file {name} has changed since the session began; open the model again")
-        return graph, reader.external_files(model)
+        reader.override_lengths(model, self.overrides)
+        with self._data_folder() as folder:
+            graph = reader.read(model, folder)
+        self._pin(self.digests(reader.external_files(model)))
+        return graph, reader.metadata(model)
+
+    @contextmanager
+    def _data_folder(self) -> Iterator[Path | None]:
+        if not self.attached:
+            yield self.folder
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            for name, data in self.attached.items():
+                if (path := Path(scratch, name).resolve()).is_relative_to(Path(scratch).resolve()):
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    path.write_bytes(data)
+            yield Path(scratch)
 
 
 def read_graph(model: Model) -> Graph:
     """`Source.of(model).graph` with fewer copies of the weights, for callers that need no cache key."""
     from onnxkiln.frontend import reader
 
+    if isinstance(model, Source):
+        return model.graph
     proto: Any = model
     if type(model).__name__ == "ModelProto" and proto.ir_version and proto.HasField("graph"):
         return reader.read(proto, None)

@@ -150,6 +150,7 @@ class Driver:
                     "" if limit is None else f" && {self._symbol(counter)} < {size(limit)}",
                 )
                 with self._scope(f"for ({i} = 0; {self._symbol(going)}{bound}; {i}++)"):
+                    out.line("KILN_TRY(kiln_poll(context));")
                     self._steps(body)
             case Region():
                 self._region(step)
@@ -192,6 +193,7 @@ class Driver:
         out, name = self._out, self._symbol(batch)
         out.line(f"const int64_t items = {name}, slice = {self._size(length)};")
         with out.block("for (int64_t item = 0; item < items; item += slice)"):
+            out.line("if (item) KILN_TRY(kiln_poll(context));")
             out.line(f"{name} = kiln_min(slice, items - item);")
             self._sizes = ChainMap()
             for storage, shape in (*self._program.inputs, *self._program.outputs):

@@ -9,13 +9,14 @@ import click
 import onnxkiln
 from onnxkiln.cli import inputs
 from onnxkiln.cli.common import PATH
-from onnxkiln.exporting.choices import LIBRARIES, MOST_THREADS, WEIGHTS
+from onnxkiln.exporting.choices import LANGUAGES, LIBRARIES, MOST_THREADS, WEIGHTS
 from onnxkiln.source import Source
 
 
 @click.command("compile")
 @click.argument("model", type=PATH)
 @click.option("-o", "--output", type=PATH, required=True, metavar="DIR", help="The folder to write to.")
+@click.option("--to", type=click.Choice(LANGUAGES), default="c", help="python is for reading and debugging.")
 @click.option("--name", help="The prefix of files and functions; by default the model file's name.")
 @click.option("--harness", is_flag=True, help="Add a program that runs the model on .npy files.")
 @click.option("--dim", "dims", multiple=True, metavar="NAME=N", help="Fix a length. Repeatable.")
@@ -46,7 +47,7 @@ def command(
     tolerance: float | None,
     **options: Any,
 ) -> None:
-    """Export MODEL as standalone C and C++."""
+    """Export MODEL as standalone C and C++, or as a Python module."""
     if not verify and (files or tolerance is not None):
         raise click.UsageError("--input and --tolerance have no effect without --verify")
     names = [port.name for port in Source.of(model).graph.inputs] if constants or files else []

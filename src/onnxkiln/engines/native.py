@@ -7,8 +7,10 @@ Tracing can get stuck on a node. In order of preference, the engine then
 3. leaves that one node to NumPy, unless it was asked to be strictly native.
 """
 
+import os
 import threading
 import warnings
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -32,7 +34,7 @@ Variant = Callable[[Sequence[Any]], list[Any] | None]
 """Returns None for inputs that break its assumptions."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Settings:
     """What the parts of one session share."""
 
@@ -44,11 +46,27 @@ class Settings:
     build: Callable[[Block, Sequence[str]], Library] = stages.build
     lock: threading.RLock = field(default_factory=threading.RLock)
 
+    def __post_init__(self) -> None:
+        _ALL_SETTINGS.add(self)
+
     def fall_back(self, what: str, reason: str) -> None:
         self.notes[what] = f"runs in NumPy, because {reason}"
         if not self.warned:
             self.warned = True
             warnings.warn(f"{what} runs in NumPy; see session.explain()", FallbackWarning, stacklevel=2)
+
+
+_ALL_SETTINGS: weakref.WeakSet[Settings] = weakref.WeakSet()
+
+
+def _free_locks() -> None:
+    """A thread that was compiling during a fork does not exist in the child."""
+    for settings in _ALL_SETTINGS:
+        settings.lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_free_locks)
 
 
 class Native:

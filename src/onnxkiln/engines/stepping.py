@@ -29,7 +29,7 @@ class Step:
     inputs: dict[str, Any] = field(repr=False)
     outputs: dict[str, Any] = field(repr=False)
     path: tuple[tuple[str, str, int], ...]
-    """For each body around the node, outermost first: its holder's label, its attribute, and its iteration."""
+    """For each body around the node, outermost first: its holder's label, its attribute and its iteration."""
 
 
 def steps(graph: Graph, inputs: Sequence[Any]) -> Iterator[Step]:

@@ -12,6 +12,7 @@ def export(
     model: Model,
     folder: str | os.PathLike[str],
     *,
+    to: str = "c",
     name: str | None = None,
     harness: bool = False,
     dims: Mapping[str, int] | None = None,
@@ -31,6 +32,7 @@ def export(
     The folder also gets a `CMakeLists.txt`, which builds every export in it. What cannot be exported raises
     `UnsupportedError`. After any failure nothing is written.
 
+    - `to="python"` writes `NAME.py` and `NAME.npz` instead: the model as code to read and step through.
     - `name` is a C identifier; by default it comes from the model's file name, or is `model`.
     - `harness` adds `NAME_main.c`, a program that reads and writes `.npy` files.
     - `dims` fixes lengths, by a dimension's name or as `INPUT:AXIS`. `constants` fixes whole inputs.
@@ -53,6 +55,11 @@ def export(
     choices = Choices(name, Platform.named(target), harness, single_header, library, weights, threads)
     check = verification.Check.of(verify, tolerance)
     graph = with_constants(with_lengths(source.graph, dims or {}), constants or {})
+    if to != "c":
+        from onnxkiln.exporting import python
+
+        choices.check_for(to, verifies=check is not None)
+        return folders.write(Path(folder), python.render(name, graph), cmake=False)
     compiled = programs.compiled(graph, choices.platform.target)
     contents = files.render(choices, compiled)
     if check is not None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from onnxkiln.errors import InputError
 from onnxkiln.exporting.platforms import Platform
 
+LANGUAGES = ("c", "python")
 LIBRARIES = ("static", "shared")
 WEIGHTS = ("auto", "embedded", "file")
 MOST_THREADS = 64
@@ -33,3 +34,10 @@ class Choices:
             raise InputError(
                 "WASI has no threads and no shared libraries; ask for one thread and a static one"
             )
+
+    def check_for(self, language: str, *, verifies: bool) -> None:
+        """For a language other than C."""
+        if language not in LANGUAGES:
+            raise InputError(f"the language is {language!r}; expected 'c' or 'python'")
+        if verifies or self != Choices(self.name, Platform.named(None), False, False, None, "auto", 1):
+            raise InputError("an export to Python takes a name, dimensions and constants; the rest is for C")

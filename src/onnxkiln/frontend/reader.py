@@ -18,6 +18,7 @@ from onnxkiln.frontend.graph import Graph, Node
 from onnxkiln.frontend.schemas import Schema
 from onnxkiln.frontend.types import array_of, dense_array_of, port_of, type_of
 from onnxkiln.ops import registry
+from onnxkiln.options import Override
 
 _Attribute = onnx.AttributeProto
 
@@ -32,6 +33,32 @@ def parse(data: bytes, name: str) -> onnx.ModelProto:
     if not model.HasField("graph") or not model.ir_version:
         raise ModelError(f"{name} is not an ONNX model: it has no graph")
     return model
+
+
+def metadata(model: onnx.ModelProto) -> dict[str, Any]:
+    """Under onnxruntime's names. Protobuf gives text that is not UTF-8 as bytes."""
+
+    def text(value: str | bytes) -> str:
+        return value if isinstance(value, str) else value.decode(errors="replace")
+
+    return {
+        "producer_name": text(model.producer_name),
+        "graph_name": text(model.graph.name),
+        "graph_description": text(model.graph.doc_string),
+        "domain": text(model.domain),
+        "description": text(model.doc_string),
+        "version": model.model_version if model.HasField("model_version") else 2**63 - 1,
+        "custom_metadata_map": {text(entry.key): text(entry.value) for entry in model.metadata_props},
+    }
+
+
+def override_lengths(model: onnx.ModelProto, overrides: Sequence[Override]) -> None:
+    for value in (*model.graph.input, *model.graph.output):
+        for dim in value.type.tensor_type.shape.dim:
+            labels = {"dim_param": dim.dim_param, "denotation": dim.denotation.lower()}
+            lengths = [n for kind, label, n in overrides if labels[kind] == label]
+            if lengths and not (dim.HasField("dim_value") and dim.dim_value >= 0):
+                dim.dim_value = lengths[-1]
 
 
 def external_files(model: onnx.ModelProto) -> list[str]:

@@ -6,6 +6,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 typedef struct object {
   char counts[KILN_OBJECT_SIZE - sizeof(void *)];
@@ -44,14 +45,14 @@ object *PyDict_GetItem(object *, object *), *PyList_GetItem(object *, intptr_t),
 object *PyTuple_GetItem(object *, intptr_t), *Py_BuildValue(const char *, ...);
 object *PyCFunction_NewEx(method *, object *, object *);
 intptr_t PyDict_Size(object *);
-object *PyDict_Copy(object *), *PyFloat_FromDouble(double);
+object *PyDict_Copy(object *), *PyFloat_FromDouble(double), *PyObject_CallNoArgs(object *);
 int PyList_SetItem(object *, intptr_t, void *), PyDict_SetItem(object *, object *, object *);
 void *PyCapsule_GetPointer(object *, const char *);
 
 enum { ONE_ARGUMENT = 0x8, CONTIGUOUS_AND_ALIGNED = 0x101, ARRAY_TYPE_SLOT = 2, NEW_ARRAY_SLOT = 94 };
-enum { NEEDS_CONVERTING = -2 };
+enum { NEEDS_CONVERTING = -2, RAISED = -3, POLL_MILLISECONDS = 100 };
 
-static object *array_type;
+static object *array_type, *check_for_stop;
 static array *(*new_array)(object *type, dtype *, int rank, const intptr_t *shape, void *, void *, int, void *);
 static _Atomic uint64_t seed;
 static struct kiln_pool pool; /* one serves the process */
@@ -70,6 +71,32 @@ typedef struct {
   _Atomic(kiln_context *) idle; /* kept between runs, with its working memory */
   port ports[];
 } model;
+
+typedef struct {
+  kiln_context context;
+  void *thread;   /* Python's, while it is released */
+  int64_t polled; /* when, in milliseconds; 0 before a run's first loop */
+} runner;
+
+#ifndef CLOCK_MONOTONIC_COARSE
+#define CLOCK_MONOTONIC_COARSE CLOCK_MONOTONIC
+#endif
+
+/* Now and then, let Python handle signals and look at the run's options. Either may raise. */
+static int poll_python(kiln_context *context) {
+  runner *r = (runner *)context;
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
+  const int64_t now = 1 + time.tv_sec * 1000 + time.tv_nsec / 1000000;
+  if (!r->polled) r->polled = now;
+  if (now - r->polled < POLL_MILLISECONDS) return KILN_OK;
+  r->polled = now;
+  PyEval_RestoreThread(r->thread);
+  object *result = PyObject_CallNoArgs(check_for_stop);
+  Py_DecRef(result);
+  r->thread = PyEval_SaveThread();
+  return result ? KILN_OK : RAISED;
+}
 
 static void discard(model *m, kiln_context *context) {
   if (context) m->release(context);
@@ -129,9 +156,10 @@ static int run(const model *m, kiln_context *context, kiln_tensor *in, array **h
   int status = m->run(context, in, out, &workspace_size);
   if (status || (status = make_outputs(m, context, out, made))) return status;
   for (int64_t i = 0; i < m->inputs; i++) Py_IncRef(held[i]);
-  void *thread = PyEval_SaveThread();
+  runner *r = (runner *)context;
+  r->polled = 0, r->thread = PyEval_SaveThread();
   status = m->run(context, in, out, NULL);
-  PyEval_RestoreThread(thread);
+  PyEval_RestoreThread(r->thread);
   for (int64_t i = 0; i < m->inputs; i++) Py_DecRef(held[i]);
   return status ? status : make_outputs(m, context, out, made);
 }
@@ -143,14 +171,15 @@ static object *call(object *self, object *feeds) {
   array *held[m->inputs + 1], *made[m->outputs + 1];
   if (!take_feeds(m, feeds, in, held)) return Py_BuildValue("(iy)", NEEDS_CONVERTING, "");
   kiln_context *context = atomic_exchange(&m->idle, NULL);
-  if (!context && !(context = calloc(1, sizeof *context)))
+  if (!context && !(context = calloc(1, sizeof(runner))))
     return Py_BuildValue("(iy)", KILN_OUT_OF_MEMORY, "cannot allocate a context");
   context->weights = m->weights, context->threads = (int)m->threads, context->crew = &pool.crew;
   context->seed = atomic_fetch_add_explicit(&seed, 0xD1342543DE82EF95u, memory_order_relaxed);
   memset(made, 0, sizeof made);
 
   const int status = run(m, context, in, held, made);
-  object *result = status ? Py_BuildValue("(iy)", status, context->message) : PyList_New(m->outputs);
+  object *result = NULL;
+  if (status != RAISED) result = status ? Py_BuildValue("(iy)", status, context->message) : PyList_New(m->outputs);
   for (int64_t i = 0; i < m->outputs; i++) {
     if (result && !status) PyList_SetItem(result, i, made[i]);
     else Py_DecRef(made[i]);
@@ -186,10 +215,12 @@ object *kiln_dictionaries(object *keys, object *blank, array *matrix) {
 }
 
 /* Called on loading, and again in the child of a fork, which has none of its parent's threads. */
-void kiln_start(object *numpy_api, uint64_t entropy) {
+void kiln_start(object *numpy_api, object *check, uint64_t entropy) {
   void **slots = PyCapsule_GetPointer(numpy_api, NULL);
   array_type = slots[ARRAY_TYPE_SLOT];
   memcpy(&new_array, &slots[NEW_ARRAY_SLOT], sizeof new_array);
   seed = entropy;
+  check_for_stop = check;
   kiln_open_pool(&pool);
+  pool.crew.poll = poll_python;
 }

@@ -11,7 +11,7 @@ import numpy as np
 
 from onnxkiln import dtypes
 from onnxkiln.dtypes import Array, Port
-from onnxkiln.errors import ToolchainError
+from onnxkiln.errors import OnnxkilnError
 from onnxkiln.jit import cache
 from onnxkiln.jit.library import Library, Socket, aligned_bytes
 from onnxkiln.source import Source
@@ -24,6 +24,7 @@ class Signature:
     inputs: Sequence[Port]
     outputs: Sequence[Port]
     overridable: Sequence[Port]
+    metadata: dict[str, Any]
 
 
 def _key(source: Source) -> str:
@@ -34,7 +35,11 @@ def store(source: Source, signature: Signature, library: Library) -> None:
     if any(node.operator and node.operator.custom for node in source.graph.all_nodes()):
         return  # the key says nothing of a user's Python code
     record = {
-        "signature": [[_port_record(port) for port in ports] for ports in vars(signature).values()],
+        "ports": [
+            list(map(_port_record, ports))
+            for ports in (signature.inputs, signature.outputs, signature.overridable)
+        ],
+        "metadata": signature.metadata,
         "sockets": [
             [(s.name, dtypes.NAMES[s.dtype], s.rank) for s in side]
             for side in (library.inputs, library.outputs)
@@ -42,7 +47,7 @@ def store(source: Source, signature: Signature, library: Library) -> None:
         "library": library.path.name,
         "weights": library.weights.size,
         "checksum": zlib.crc32(library.weights.data),
-        "external": source.digests(source.external_files),
+        "external": source.pinned,
     }
     key, text = _key(source), json.dumps(record)
     with cache.writing() as scratch:
@@ -66,10 +71,11 @@ def load(source: Source) -> tuple[Signature, Library] | None:
         ):
             return None
         sockets = ([Socket(n, dtypes.BY_NAME[t], rank) for n, t, rank in side] for side in record["sockets"])
-        signature = Signature(*([_port(*port) for port in ports] for ports in record["signature"]))
+        inputs, outputs, overridable = ([_port(*port) for port in ports] for ports in record["ports"])
+        signature = Signature(inputs, outputs, overridable, record["metadata"])
         source.pinned.update(record["external"])
         return signature, Library(folder / record["library"], weights, *sockets)
-    except (OSError, ValueError, TypeError, KeyError, ToolchainError):
+    except (OSError, ValueError, TypeError, KeyError, OnnxkilnError):
         return None
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxkiln import stopping
 from onnxkiln.dtypes import Array, DType
 from onnxkiln.errors import OperandError, ToolchainError
 from onnxkiln.jit import cache as disk
@@ -46,7 +47,11 @@ def _bridge() -> ctypes.PyDLL:
     api = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]
 
     def start() -> None:
-        bridge.kiln_start(ctypes.py_object(api), ctypes.c_uint64(int.from_bytes(os.urandom(8))))
+        bridge.kiln_start(
+            ctypes.py_object(api),
+            ctypes.py_object(stopping.check),
+            ctypes.c_uint64(int.from_bytes(os.urandom(8))),
+        )
 
     start()
     os.register_at_fork(after_in_child=start)

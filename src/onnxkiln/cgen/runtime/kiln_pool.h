@@ -123,7 +123,7 @@ static void kiln_share(struct kiln_crew *crew, kiln_kernel *kernel, const kiln_a
 }
 
 static void kiln_open_pool(struct kiln_pool *pool) {
-  *pool = (struct kiln_pool){.crew = {kiln_share}, .members = 1};
+  *pool = (struct kiln_pool){.crew = {.share = kiln_share}, .members = 1};
   pthread_mutex_init(&pool->mutex, NULL);
   pthread_cond_init(&pool->wake, NULL);
 }

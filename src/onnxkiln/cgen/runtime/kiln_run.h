@@ -196,6 +196,10 @@ static KILN_NOINLINE void kiln_launch(kiln_context *context, kiln_kernel *kernel
     kernel(arg, 0, tasks);
 }
 
+KILN_INLINE int kiln_poll(kiln_context *context) {
+  return context->crew && context->crew->poll ? context->crew->poll(context) : KILN_OK;
+}
+
 #define KILN_RUN(kernel, tasks, cycles, ...)            \
   do {                                                  \
     const kiln_arg arg[] = {__VA_ARGS__};               \

@@ -26,8 +26,10 @@ typedef union kiln_arg {
 
 typedef void kiln_kernel(const kiln_arg *arg, int64_t first, int64_t last);
 
+struct kiln_context;
 struct kiln_crew {
   void (*share)(struct kiln_crew *crew, kiln_kernel *kernel, const kiln_arg *arg, int64_t tasks, int threads);
+  int (*poll)(struct kiln_context *context); /* if set, called in long loops: any status ends the run */
 };
 
 /* What one run at a time works with. Start with every field zero. */
