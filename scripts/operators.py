@@ -9,6 +9,7 @@ from pathlib import Path
 from onnx import defs
 
 from onnxkiln.ops import registry
+from onnxkiln.ops.microsoft import MICROSOFT
 
 ROOT = Path(__file__).parent.parent
 
@@ -21,6 +22,7 @@ HOST = {
     "StringConcat",
     "StringNormalizer",
     "StringSplit",
+    "Tokenizer",
     "ZipMap",
 }
 
@@ -37,6 +39,21 @@ Any operator runs on the host for operands that are strings or complex numbers. 
 lists the nodes of a model that are not compiled. To add an operator, see
 [custom operators](custom-operators.md).
 """
+
+OPTIMISED = """\
+Files that onnxruntime has optimised may also use two operators of the default domain at any opset:
+LayerNormalization, whose inputs must have one type, and SimplifiedLayerNormalization, with one output.
+Files saved at `ORT_ENABLE_ALL` may use `com.microsoft.nchwc`, which is not supported: save them at
+`ORT_ENABLE_EXTENDED`. The operators that skl2onnx emits are described in [classical models](classical.md).
+"""
+
+REFUSED = {
+    "Attention": "`do_rotary`, `rotary_embedding_dim`, `past_present_share_buffer`, `past_sequence_length`",
+    "FusedGemm": "integers; the activations ScaledTanh and ParametricSoftplus",
+    "MatMulIntegerToFloat": "more than one `a_zero_point`",
+    "MultiHeadAttention": "`past_sequence_length`, `cache_indirection`; `unidirectional` with several"
+    " queries and another number of new keys",
+}
 
 
 def history() -> dict[tuple[str, str], list[defs.OpSchema]]:
@@ -63,6 +80,12 @@ def row(domain: str, name: str, first: int) -> str:
     return f"| {name} | {span} | {ways[opsets[-1]]} | {'host' if name in HOST else 'yes'} |"
 
 
+def microsoft() -> list[str]:
+    names = sorted(name for domain, name in registry.OPERATORS if domain == MICROSOFT)
+    rows = [f"| {name} | {'host' if name in HOST else 'yes'} | {REFUSED.get(name, '')} |" for name in names]
+    return [f"## {MICROSOFT}", "", OPTIMISED, "| Operator | Native | Refused |", "|---" * 3 + "|", *rows]
+
+
 def page() -> str:
     lines, operators = [INTRODUCTION.rstrip()], history()
     for domain in registry.REVIEWED_OPSETS:
@@ -76,7 +99,7 @@ def page() -> str:
         lines += [
             row(*key, schemas[0].since_version) for key, schemas in operators.items() if key[0] == domain
         ]
-    return "\n".join(lines) + "\n"
+    return "\n".join([*lines, "", *microsoft()]) + "\n"
 
 
 def versions() -> str:

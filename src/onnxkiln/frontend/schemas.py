@@ -17,6 +17,12 @@ from onnxkiln.ops.registry import REVIEWED_OPSETS
 
 _OPTION = OpSchema.FormalParameterOption
 
+_FORERUNNERS = {
+    ("", "LayerNormalization"): ("LayerNormalization", 17),
+    ("", "SimplifiedLayerNormalization"): ("RMSNormalization", 23),
+}
+"""What onnxruntime saves in the default domain at any opset, and the standard operator that it became."""
+
 
 @dataclass(frozen=True)
 class _Formal:
@@ -34,8 +40,9 @@ def exists(domain: str, name: str) -> bool:
 
 @cache
 def _lookup(domain: str, name: str, opset: int) -> tuple[OpSchema, list[_Formal]] | None:
+    name, since = _FORERUNNERS.get((domain, name), (name, opset))
     try:
-        schema = onnx.defs.get_schema(name, opset, domain)
+        schema = onnx.defs.get_schema(name, max(opset, since), domain)
     except onnx.defs.SchemaError:
         return None
     formals = []
