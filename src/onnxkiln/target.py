@@ -1,8 +1,10 @@
 """What code generation needs to know about a CPU."""
 
 import platform
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import takewhile
 
 import numpy as np
 
@@ -41,6 +43,16 @@ NEON_DOT = replace(NEON, byte_sums=INT8)
 def cpu_features() -> tuple[str, ...]:
     features: dict[str, bool] = np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
     return tuple(name for name, present in features.items() if present)
+
+
+@cache
+def cpu_identity() -> str:
+    """Differs between CPUs that `-march=native` could tell apart. NumPy knows only some of the features."""
+    lines: list[str] = []
+    with suppress(OSError), open("/proc/cpuinfo", errors="replace") as file:
+        lines += takewhile(str.strip, file)
+    kept = (line for line in lines if line.startswith(("flags", "Features", "model", "CPU part")))
+    return " ".join([platform.machine(), *cpu_features(), *kept])
 
 
 def this_machine() -> Target:

@@ -1,11 +1,18 @@
+import json
+import os
+import resource
 import shutil
+import signal
 import subprocess
 import sys
+import time
 
 import pytest
 from support import assert_same, model, node, normal
 
 from onnxkiln import FallbackWarning, InferenceSession, ToolchainError
+from onnxkiln.cli import main
+from onnxkiln.jit import cache
 
 FEEDS, W = {"x": normal(4, 30)}, normal(30, 20)
 PROTO = model([node("MatMul", "x w")], FEEDS, constants={"w": W})
@@ -82,4 +89,87 @@ def test_only_native_needs_a_compiler_and_a_cache(tmp_path, monkeypatch, variabl
     with pytest.warns(FallbackWarning):
         assert message in check_runs("auto").explain()
     with pytest.raises(ToolchainError, match=message):
+        check_runs("native")
+
+
+def started(folder, **options):
+    (path := folder.parent / "model.onnx").write_bytes(PROTO.SerializeToString())
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return lambda: subprocess.Popen([sys.executable, "-c", SCRIPT, path], **pipes, **options)
+
+
+def aged(folder, seconds):
+    for path in folder.rglob("*"):
+        os.utime(path, (time.time() - seconds,) * 2)
+
+
+def test_several_processes_compile_one_model_at_once(folder):
+    start = started(folder)
+    totals = [float(process.communicate()[0].split()[1]) for process in [start() for _ in range(3)]]
+    assert totals == pytest.approx([4 * W.sum()] * 3, abs=1e-3)
+    assert len(list(folder.glob("*.json"))) == 1
+
+
+def test_a_kill_while_compiling_leaves_nothing_that_lasts(folder):
+    with started(folder, start_new_session=True)() as process:
+        while not list(folder.glob("scratch-*/*.c")):
+            assert process.poll() is None
+            time.sleep(0.002)
+        os.killpg(process.pid, signal.SIGKILL)
+    aged(folder, 10**6)
+    check_runs("native")
+    assert not list(folder.glob("scratch-*"))
+
+
+def test_a_full_disk_is_an_error_that_passes(folder):
+    def fill():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+
+    assert "ToolchainError: cannot write to the cache" in started(folder, preexec_fn=fill)().communicate()[1]
+    check_runs("native")
+
+
+def test_another_cpu_gets_its_own_library(folder, monkeypatch):
+    check_runs("native")
+    monkeypatch.setattr(cache, "cpu_identity", lambda: "another")
+    check_runs("native")
+    assert len(list(folder.glob("*.bin"))) == 2
+
+
+def test_what_was_used_longest_ago_makes_room(folder, monkeypatch):
+    def open_one(seed):
+        w = normal(30, 4000, seed=seed)  # half a megabyte
+        session = InferenceSession(model([node("MatMul", "x w")], FEEDS, constants={"w": w}), engine="native")
+        assert_same(session.run(None, FEEDS), [FEEDS["x"] @ w], atol=1e-4)
+        return set(folder.glob("*.bin"))
+
+    monkeypatch.setenv("ONNXKILN_CACHE_MB", "1")
+    first = open_one(0)
+    second = open_one(1) - first
+    aged(folder, 100)
+    open_one(0)
+    left = open_one(2)
+    assert first <= left
+    assert second.isdisjoint(left)
+
+
+def test_clearing_spares_other_files_and_open_sessions(folder, capsys):
+    session = check_runs("native")
+    (folder / "notes.c").write_text("mine")
+    main(["cache", "info", "--json"])
+    assert json.loads(capsys.readouterr().out)["bytes"] > W.nbytes
+    main(["cache", "clear"])
+    assert {path.name for path in folder.iterdir()} == {"notes.c", "last-trimmed"}
+    assert_same(session.run(None, FEEDS), [FEEDS["x"] @ W], atol=1e-5)
+    assert_same(session.run(["x", "y"], FEEDS)[1], FEEDS["x"] @ W, atol=1e-5)
+
+
+def test_nothing_is_loaded_from_a_folder_that_others_can_write_to(folder):
+    folder.mkdir()
+    folder.chmod(0o777)
+    check_runs("native")
+    (private,) = folder.iterdir()
+    assert private.stat().st_mode & 0o777 == 0o700
+    private.chmod(0o777)
+    with pytest.raises(ToolchainError, match="others can write"):
         check_runs("native")

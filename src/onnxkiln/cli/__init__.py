@@ -19,6 +19,7 @@ _COMMANDS = {
     "profile": "running:profile",
     "bench": "running:bench",
     "compile": "exporting:command",
+    "cache": "caching:command",
 }
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,18 +12,29 @@ from pathlib import Path
 import platformdirs
 
 from onnxkiln.errors import ToolchainError
-from onnxkiln.jit import toolchain
-from onnxkiln.target import cpu_features
+from onnxkiln.jit import toolchain, upkeep
+from onnxkiln.target import cpu_identity
 
 
 def folder() -> Path:
-    return Path(os.environ.get("ONNXKILN_CACHE_DIR") or platformdirs.user_cache_dir("onnxkiln")).absolute()
+    """Its files get run, so in a folder that others can write to, each user has a private one."""
+    path = Path(os.environ.get("ONNXKILN_CACHE_DIR") or platformdirs.user_cache_dir("onnxkiln")).absolute()
+    if _is_exposed(path) and _is_exposed(path := path / f"user-{os.getuid()}"):
+        raise ToolchainError(f"others can write to the cache {path}; point ONNXKILN_CACHE_DIR elsewhere")
+    return path
+
+
+def _is_exposed(path: Path) -> bool:
+    if os.name != "posix" or not os.path.isdir(path):
+        return False
+    status = path.stat()
+    return status.st_uid not in (0, os.getuid()) or bool(status.st_mode & (stat.S_IWGRP | stat.S_IWOTH))
 
 
 def key(*parts: str | bytes) -> str:
     """A name for what these parts give with this compiler on this CPU."""
     digest = hashlib.sha256()
-    for part in (toolchain.identity(), *cpu_features(), *parts):
+    for part in (toolchain.identity(), cpu_identity(), *parts):
         digest.update(hashlib.sha256(part.encode() if isinstance(part, str) else part).digest())
     return digest.hexdigest()[:40]
 
@@ -44,6 +56,7 @@ def writing() -> Iterator[Path]:
         yield Path(scratch)
         for path in sorted(filter(Path.is_file, Path(scratch).iterdir())):
             path.replace(folder() / path.name)
+        upkeep.trim(folder())
 
 
 @contextmanager
@@ -90,4 +103,5 @@ def compiled(*units: str) -> Path:
                         file.write_text(unit)
                     toolchain.build(files, built := scratch / library.name)
                     built.with_suffix(".sum").write_bytes(_digest(built))
+    upkeep.mark_used(library)
     return library

@@ -12,7 +12,7 @@ import numpy as np
 from onnxkiln import dtypes
 from onnxkiln.dtypes import Array, Port
 from onnxkiln.errors import OnnxkilnError
-from onnxkiln.jit import cache
+from onnxkiln.jit import cache, upkeep
 from onnxkiln.jit.library import Library, Socket, aligned_bytes
 from onnxkiln.source import Source
 
@@ -59,9 +59,8 @@ def store(source: Source, signature: Signature, library: Library) -> None:
 
 def load(source: Source) -> tuple[Signature, Library] | None:
     """None if there is no entry, or only a damaged or outdated one."""
-    folder = cache.folder()
     try:
-        key = _key(source)
+        folder, key = cache.folder(), _key(source)
         record = json.loads(text := (folder / f"{key}.json").read_text())
         weights = _weights(folder / f"{cache.key(key, text)}.bin", record["weights"])
         if (
@@ -73,6 +72,9 @@ def load(source: Source) -> tuple[Signature, Library] | None:
         sockets = ([Socket(n, dtypes.BY_NAME[t], rank) for n, t, rank in side] for side in record["sockets"])
         inputs, outputs, overridable = ([_port(*port) for port in ports] for ports in record["ports"])
         signature = Signature(inputs, outputs, overridable, record["metadata"])
+        upkeep.mark_used(
+            folder / f"{key}.json", folder / f"{cache.key(key, text)}.bin", folder / record["library"]
+        )
         source.pinned.update(record["external"])
         return signature, Library(folder / record["library"], weights, *sockets)
     except (OSError, ValueError, TypeError, KeyError, OnnxkilnError):
