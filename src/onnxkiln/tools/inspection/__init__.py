@@ -49,5 +49,4 @@ def inspect(
     `dims` gives lengths to dimensions, by name or as `INPUT:AXIS`. With `feeds`, their lengths are used,
     and the model is compiled and run to time each node.
     """
-    source = model if isinstance(model, Source) else Source.of(model)
-    return Inspection(Subject.of(source, {} if dims is None else dims, feeds))
+    return Inspection(Subject.of(Source.of(model), {} if dims is None else dims, feeds))

@@ -3,10 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
 
 from onnxkiln.dims import Size
-from onnxkiln.flops import flops_by_node
-from onnxkiln.frontend.graph import Graph
+from onnxkiln.engines.stepping import steps
+from onnxkiln.flops import flops_by_node, total
+from onnxkiln.frontend.graph import Graph, Node
+from onnxkiln.infer import Facts
 from onnxkiln.prims import graph as primitive
 from onnxkiln.profiles import Profile
 from onnxkiln.tools.inspection.subject import Subject
@@ -21,11 +26,19 @@ def flops(subject: Subject) -> dict[str, Size | None]:
     inner = [(node.origin, [node]) for node in _outermost(traced, "") if node.origin not in main]
     counts = flops_by_node(replace(facts, primitives=[*facts.primitives, *inner]))
     untraced = {label for label, nodes in facts.primitives if nodes is None}
+    whole = {node.origin for node in primitive.Block(nodes=traced).walk() if node.blocks}
     for holder in subject.graph.nodes:
-        for node in (node for body in holder.subgraphs for node in body.all_nodes()):
+        for node in reversed([node for body in holder.subgraphs for node in body.all_nodes()]):
             shaped = all(facts.shapes.get(name) is not None for name in node.outputs if name)
             counts.setdefault(node.label, 0 if shaped and holder.label not in untraced else None)
+            if node.label not in whole:  # a decided branch or an unrolled loop leaves only its contents
+                parts = (n for body in node.subgraphs for n in body.nodes if _was_traced(n, facts))
+                counts[node.label] = total(counts[part.label] for part in (node, *parts))
     return counts
+
+
+def _was_traced(node: Node, facts: Facts) -> bool:
+    return any(name in facts.shapes for name in node.outputs)
 
 
 def _outermost(nodes: Sequence[primitive.Node], owner: str) -> Iterator[primitive.Node]:
@@ -89,6 +102,17 @@ class Liveness:
 
     def _bytes(self, name: str) -> int:
         size = evaluated(self.subject.bytes_of(name), self.lengths)
-        if size is None:
+        if size is None and (size := self._measured.get(name)) is None:
             self.uncounted.add(name)
         return size or 0
+
+    @cached_property
+    def _measured(self) -> dict[str, int]:
+        """The most that each value takes in a run, for those whose size depends on data."""
+        sizes: dict[str, int] = {}
+        for step in () if self.subject.inputs is None else steps(self.subject.running, self.subject.inputs):
+            for name, value in (step.inputs | step.outputs).items():
+                parts = value if isinstance(value, list) else [value]
+                if all(isinstance(part, np.ndarray) and not part.dtype.hasobject for part in parts):
+                    sizes[name] = max(sizes.get(name, 0), sum(part.nbytes for part in parts))
+        return sizes

@@ -23,7 +23,8 @@ def render(report: Report) -> str:
 def framed(page: str) -> str:
     """The sandbox keeps the page and the notebook out of each other's reach."""
     style = "width: 100%; height: 640px; border: 1px solid #ccc"
-    return f'<iframe title="Model" sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(page)}"></iframe>'
+    attributes = f'title="Model" sandbox="allow-scripts" style="{style}"'
+    return f'<iframe {attributes} srcdoc="{html.escape(page)}"></iframe>'
 
 
 def _asset(name: str) -> str:

@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from onnxkiln.tools.inspection.placement import Engine
 from onnxkiln.tools.inspection.report import Figure, GraphReport, NodeReport, Report, ValueReport
 
-_NAME, _SHAPE, _FIGURE, _FORMULA = 40, 44, 24, 70
+_NAME, _SHAPE, _FIGURE, _FORMULA = 40, 44, 32, 70
 """The most characters for each."""
 
-_ENGINES = {
+_ENGINES: dict[Engine, str] = {
     "native": "native",
     "host": "in Python as host operators",
     "numpy": "in NumPy",
@@ -41,7 +42,7 @@ def totals(report: Report) -> list[list[str]]:
     def total(figure: Figure, example: int | None, unit: str) -> str:
         if not isinstance(figure, str):
             return "known only when it runs" if figure is None else f"{figure:,}{unit}"
-        formula = f"{figure}{unit}" if len(figure) <= _FORMULA else "a long formula"
+        formula = f"{figure}{unit}" if len(figure) <= _FORMULA and "..." not in figure else "a long formula"
         return formula if example is None else f"{formula}; {example:,}{unit} at {lengths}"
 
     engines = Counter(node["engine"] for node, _ in _walk(report))
