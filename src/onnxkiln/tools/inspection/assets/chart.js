@@ -25,7 +25,7 @@ function chart(id, measure, format, colour, describe, choose) {
       if (index >= first(bar) && index < first(bar + 1)) {
         pen.fillStyle = "#1f293330";
         pen.fillRect(bar * step, 0, wide, height);
-        pen.fillStyle = INK;
+        pen.fillStyle = FAINT;
       } else {
         pen.fillStyle = colour;
       }

@@ -36,7 +36,7 @@ function layered(items) {
   }
   for (const item of items) if (!item.reads.length && item.needed) item.layer = item.needed - 1;
   const last = items.reduce((most, item) => Math.max(most, item.layer), 0);
-  for (const item of items) if (item.kind === "port" && !item.makes.length && !item.reads.length) item.layer = last;
+  for (const item of items) if (!item.makes.length && !item.reads.length) item.layer = last;
 
   const layers = [], edges = [], lanes = new Map();
   const add = (item) => (layers[item.layer] ??= []).push(Object.assign(item, { above: [], below: [] }));
@@ -93,7 +93,8 @@ function arrange(layers) {
       for (const item of layer) {
         const side = sweep % 2 ? item.below : item.above;
         const near = sweep >= SWEEPS - 2 || !side.length ? [...item.above, ...item.below] : side;
-        item.wanted = near.length ? near.reduce((sum, other) => sum + other.x, 0) / near.length : item.x;
+        const pulls = near.length ? near : layer;
+        item.wanted = pulls.reduce((sum, other) => sum + other.x, 0) / pulls.length;
       }
       spread(layer.sort((a, b) => a.wanted - b.wanted));
     }
