@@ -1,0 +1,52 @@
+"""`onnxkiln compare`."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from onnxkiln.cli.common import PATH, echo, echo_json, json_option, opened, running
+from onnxkiln.tools.comparison import compare
+from onnxkiln.tools.comparison.sides import SIDES
+
+
+@click.command("compare")
+@running
+@click.argument("other", type=PATH, required=False)
+@click.option(
+    "--against",
+    type=click.Choice(list(SIDES)),
+    help="How to run the reference. By default numpy, or with OTHER the same engine.",
+)
+@click.option(
+    "--tolerance",
+    type=float,
+    default=1e-3,
+    show_default=True,
+    help="The error allowed, as a share of each value's largest magnitude.",
+)
+@json_option
+def command(
+    other: Path | None, against: str | None, tolerance: float, as_json: bool, engine: str, **options: Any
+) -> None:
+    """Compare MODEL with OTHER, or with itself run another way.
+
+    The exit status is 0 if the outputs agree, 2 if they differ, and 1 after a failure.
+    """
+    _, feeds = opened(engine="numpy", **options)
+    comparison = compare(
+        options["model"],
+        feeds,
+        other,
+        engine=engine,
+        against=against,
+        tolerance=tolerance,
+        threads=options["threads"],
+    )
+    if as_json:
+        echo_json(comparison.to_dict())
+    else:
+        echo(comparison)
+    if not comparison.agree:
+        sys.exit(2)
