@@ -1,0 +1,14 @@
+"""Libraries that a plain installation lacks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from onnxkiln.errors import UnsupportedError
+
+
+@contextmanager
+def needs(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise UnsupportedError(f"{error}; install it with: pip install 'onnxkiln[{extra}]'") from error
