@@ -146,7 +146,7 @@ class Compiled(_Opaque):
         settings = Settings(self.threads, self.strict, warned=True)
         values = Native(self.graph.pruned(names), settings)(self.inputs)
         if not self.strict and names == self.output_names:
-            self.remarks += (f"In {self.name}, {what} {note}." for what, note in settings.notes.items())
+            self.remarks += (f"In {self.name}, {what}: {note}." for what, note in settings.notes.items())
         return _named(names, values)
 
 
