@@ -56,7 +56,7 @@ class OnnxEstimator(base.TransformerMixin, base.BaseEstimator):  # type: ignore[
     def __setattr__(self, name: str, value: object) -> None:
         if name in ("model", "output_name", "classes"):
             for stale in ("_roles", "_columns"):
-                vars(self).pop(stale, None)
+                self.__dict__.pop(stale, None)
         super().__setattr__(name, value)
 
     @cached_property
@@ -171,8 +171,10 @@ def _roles(session: InferenceSession, name: str | None, classes: Sequence[Any] |
     label = next(iter(labels), None)
     probabilities = next(iter(likely or (others if classes is not None else ())), None)
     features = Predictor.of(session, [name]).outputs[0] if name else probabilities or (others or labels)[0]
-    if classes is None:
-        classes = (probabilities and probabilities.classes) or (label and _labels(session, label))
+    if classes is None and probabilities is not None:
+        classes = probabilities.classes
+    if classes is None and label is not None:
+        classes = _labels(session, label)
     if classes is None and probabilities is not None:
         classes = range(max(2, _width(session, probabilities)))
     return _Roles(session, features, label, probabilities, None if classes is None else np.array(classes))

@@ -125,9 +125,9 @@ class Reading:
             return expected
         if (other := "," if self.decimal == "." else ".") in str(cell):
             return f"{expected}. Give --decimal '{other}' if that is the mark, or remove digit grouping"
-        if self.first_row + position == 0:
+        if self.first_row + position == 0 and not any(map(str.isdigit, str(cell))):
             return f"{expected}. If a title comes before the header, pass over it with --skip-rows"
-        return f"{expected}, without units or digit grouping"
+        return f"{expected}, written plainly as in -1234{self.decimal}5"
 
     def _fault(self, row: int, found: str, expected: str) -> InputError:
         place = f"row {self.first_row + row + 1} of the column {self.column!r}"

@@ -1,6 +1,5 @@
 """CSV files. Every cell is read as text, so that identifiers stay as they are written."""
 
-import codecs
 import re
 import warnings
 from collections.abc import Iterator, Sequence
@@ -35,7 +34,7 @@ class Dialect:
         if not (isinstance(self.skip_rows, int) and 0 <= self.skip_rows < 2**31):
             raise InputError(f"skip_rows is {self.skip_rows!r}; expected a number of lines")
         try:
-            codecs.lookup(self.encoding)
+            "a".encode(self.encoding)
         except LookupError:
             raise InputError(f"the encoding {self.encoding!r} is unknown; try cp1252 or utf-16") from None
 

@@ -37,7 +37,8 @@ class _ParquetFile:
 
     def batches(self, columns: Sequence[str], size: int) -> Iterator[Any]:
         with self._opened() as file:
-            yield from file.iter_batches(size, columns=columns)
+            # Decoding in parallel costs more in all, and pays only when the model would outrun one reader.
+            yield from file.iter_batches(size, columns=columns, use_threads=pa.cpu_count() > 2)
 
     @contextmanager
     def _opened(self) -> Iterator[Any]:
@@ -152,5 +153,6 @@ def _encoder(path: str, suffix: str, schema: Any) -> Any:
         options = csv.WriteOptions(delimiter="\t" if suffix == ".tsv" else ",")
         return csv.CSVWriter(path, schema, write_options=options)
     # Scores and identifiers seldom repeat, so a dictionary of numbers would only cost time.
+    deltas = {field.name: "DELTA_BINARY_PACKED" for field in schema if field.type == pa.int64()}
     texts = [field.name for field in schema if field.type in (pa.string(), pa.large_string())]
-    return parquet.ParquetWriter(path, schema, use_dictionary=texts)
+    return parquet.ParquetWriter(path, schema, use_dictionary=texts, column_encoding=deltas)
