@@ -21,6 +21,7 @@ bench: .venv/.bench
 	$(BIN)/python benchmarks/networks.py --scaling
 	$(BIN)/python benchmarks/trees.py
 	$(BIN)/python benchmarks/trees.py --loading
+	$(BIN)/python benchmarks/scoring.py
 	$(BIN)/python benchmarks/exported.py
 
 $(BIN)/pip:

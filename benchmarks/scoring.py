@@ -3,7 +3,7 @@
 Both sides run in a process that is held to the same cores, with a thread for each, so reading and writing
 get no spare core. The input has pyarrow's default encodings and comes from the page cache. Each figure is
 the median of rounds in which the sides take turns, and leaves out imports and opening the model. Peak
-memory is that of a new process that only scores the file. Needs Linux, and the `bench` and `tables` extras.
+memory is that of a new process that only scores the file. Needs Linux, and the `bench` extra.
 """
 
 import argparse

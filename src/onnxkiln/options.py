@@ -39,10 +39,12 @@ class ExecutionOrder(IntEnum):
 
 @dataclass(slots=True, kw_only=True)
 class SessionOptions:
-    """onnxruntime's options. Threads and dimensions count; the rest tune machinery that onnxkiln lacks."""
+    """onnxruntime's options. Threads, memory and dimensions count; the rest tune what onnxkiln lacks."""
 
     intra_op_num_threads: int = 0
     """The most threads that one run uses; 0 for one on each core that the process may use."""
+    memory_limit: int = 0
+    """The most bytes that a run may allocate; 0 for all that the machine or the container has."""
 
     enable_cpu_mem_arena: bool = True
     enable_mem_pattern: bool = True
@@ -111,6 +113,8 @@ def adopted(given: Any) -> SessionOptions:
         raise InputError(
             f"sess_options.intra_op_num_threads is {count!r}; expected an integer from 0 to 1024"
         )
+    if not isinstance(limit := getattr(given, "memory_limit", 0), int) or not 0 <= limit < 2**62:
+        raise InputError(f"sess_options.memory_limit is {limit!r}; expected a number of bytes, or 0")
     for name in ("enable_profiling", "optimized_model_filepath"):  # with these the user waits for a file
         if getattr(given, name, None):
             warnings.warn(f"sess_options.{name} has no effect: onnxkiln writes no such file", stacklevel=3)
@@ -121,6 +125,16 @@ def adopted(given: Any) -> SessionOptions:
 
 def thread_count(options: SessionOptions | None) -> int:
     return (options and options.intra_op_num_threads) or usable_cores()
+
+
+def memory_limit(options: SessionOptions) -> int:
+    if options.memory_limit:
+        return options.memory_limit
+    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else 2**62]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # cgroups 2 and 1
+        with suppress(OSError, ValueError):
+            sizes.append(int((_CGROUP / name).read_text()))
+    return min(sizes)
 
 
 def usable_cores() -> int:

@@ -10,13 +10,13 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from onnxkiln import dtypes, feeds, stopping
+from onnxkiln import dtypes, feeds, limits, stopping
 from onnxkiln.dropin import ModelMetadata, NodeArg, SessionBase
 from onnxkiln.errors import InputError, ModelError, ToolchainError
 from onnxkiln.jit import entries
 from onnxkiln.jit.entries import Signature
 from onnxkiln.jit.library import Library, outcome
-from onnxkiln.options import SessionOptions, adopted, thread_count
+from onnxkiln.options import SessionOptions, adopted, memory_limit, thread_count
 from onnxkiln.source import Model, Source
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ class InferenceSession(SessionBase):
 
     def _open(self, source: Source, options: SessionOptions, engine: str) -> None:
         self._source, self._options, self._engine = source, options, engine
-        self._threads = thread_count(options)
+        self._threads, self._memory = thread_count(options), memory_limit(options)
         self._plans: dict[tuple[tuple[str, ...], tuple[str, ...]], Run] = {}
         library: Library | None
         if engine != "numpy" and (entry := entries.load(source)) is not None:
@@ -82,7 +82,9 @@ class InferenceSession(SessionBase):
                 with suppress(ToolchainError):  # an entry only saves time
                     entries.store(source, self._signature, library)
         self._output_names = [port.name for port in self._signature.outputs]
-        self._direct: Callable[[Any], Any] | None = None if library is None else library.bind(self._threads)
+        self._direct: Callable[[Any], Any] | None = (
+            None if library is None else library.bind(self._threads, self._memory)
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain data, and no code: the process that loads it compiles for its own CPU."""
@@ -93,13 +95,18 @@ class InferenceSession(SessionBase):
             "overrides": self._source.overrides,
             "engine": self._engine,
             "threads": self._options.intra_op_num_threads,
+            "memory_limit": self._options.memory_limit,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["format"] > _PICKLE_FORMAT:
             raise ModelError(f"the pickled session has format {state['format']}, and needs a newer onnxkiln")
         source = Source(state["model"], overrides=state["overrides"], attached=state["external"])
-        options = SessionOptions(intra_op_num_threads=state["threads"], _lengths=state["overrides"])
+        options = SessionOptions(
+            intra_op_num_threads=state["threads"],
+            memory_limit=state["memory_limit"],
+            _lengths=state["overrides"],
+        )
         self._open(source, options, state["engine"])
 
     def run(
@@ -131,7 +138,9 @@ class InferenceSession(SessionBase):
             outputs = outcome(self._direct(inputs))
             if outputs is not None:
                 return outputs
-        results = self._plan(tuple(names), overridden)(inputs)
+        plan = self._plan(tuple(names), overridden)
+        with limits.memory(self._memory):
+            results = plan(inputs)
         return [dtypes.unbox(y) if getattr(y, "dtype", None) == dtypes.BOXED else y for y in results]
 
     def _plan(self, outputs: tuple[str, ...], overridden: tuple[str, ...]) -> Run:
@@ -153,7 +162,7 @@ class InferenceSession(SessionBase):
     def _settings(self) -> Settings:
         from onnxkiln.engines.native import Settings
 
-        return Settings(self._threads, strict=self._engine == "native")
+        return Settings(self._threads, strict=self._engine == "native", memory=self._memory)
 
     def profile(self, input_feed: Mapping[str, Any]) -> Profile:
         """Time each compiled kernel, or each node in the NumPy engine: the median of several runs."""

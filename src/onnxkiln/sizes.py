@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import fields, is_dataclass, replace
 
 import numpy as np
@@ -85,7 +86,9 @@ def _planned(graph: Graph) -> Program | None:
             block = trace(graph.pruned([port.name for port in graph.outputs]), forms, optimistic=True).block
         except (Stuck, OperandError):  # inference found no fault, so only an assumption failed
             return None
-        return compile_block(block, this_machine()) if is_wholly_native(block) else None
+        with suppress(RecursionError):  # a session would run it in NumPy
+            return compile_block(block, this_machine()) if is_wholly_native(block) else None
+    return None
 
 
 def _peak(program: Program) -> Size | None:

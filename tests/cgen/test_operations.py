@@ -31,7 +31,7 @@ def compare(function, *arrays, rtol=0):
     with Trace().block() as block:
         block.params = [Value(array.dtype, array.shape) for array in arrays]
         block.results = [y.value for y in function(*map(tn.Tensor, block.params)).values()]
-    found = build(block).bind(1)(list(arrays))
+    found = build(block).bind(1, 2**40)(list(arrays))
     for (name, expected), actual in zip(function(*map(tn.constant, arrays)).items(), found, strict=True):
         assert actual.dtype == expected.dtype
         wide = np.float64 if dtypes.is_float(actual.dtype) else object

@@ -45,6 +45,7 @@ class Grower:
         moves += [self.move_binary] * 3 + [self.move_unary, self.move_transpose, self.move_matmul]
         if self.layered:
             moves += [self.move_matmul, self.move_convolve, self.move_shrink, self.move_softmax] * 6
+            moves += [self.move_take, self.move_slice, self.move_reshape, self.move_unary] * 3
         while len(self.values) < count:
             y = f"v{len(self.values)}"
             try:
@@ -137,6 +138,9 @@ class Grower:
     def move_gather(self, x, y):
         indices = self.numbers(self.random.choice([1, 3, 8]), -2, 1)
         return [node("Gather", f"{x} {self.constant(indices)}", y, axis=self.axis(x))]
+
+    def move_take(self, x, y):
+        return [node("Gather", f"{x} {self.constant(self.random.choice([0, 0, -1]))}", y, axis=self.axis(x))]
 
     def move_scatter(self, x, y):
         rows = self.constant([[n] for n in self.numbers(3, -1, 1)])

@@ -115,6 +115,30 @@ def test_a_value_wanted_elsewhere_ends_the_chain(tiny_blocks):
     check(model(nodes, feeds, "y b", w, shapes={"x": ["n", 12]}), feeds, atol=1e-5)
 
 
+@pytest.mark.parametrize("shape", [[2, 40, 12], ["batch", "length", 12]])
+def test_taking_the_first_token_ends_the_chain(tiny_blocks, shape):
+    feeds, constants = {"x": normal(2, 40, 12)}, {"w": normal(12, 12) * 0.3, "first": np.int64(0)}
+    nodes = [
+        node("MatMul", "x w", "a"),
+        node("MatMul", "a w", "b"),
+        node("Gather", "b first", "c", axis=1),
+        node("Tanh", "c"),
+    ]
+    check(model(nodes, feeds, constants=constants, shapes={"x": shape}), feeds, atol=1e-5)
+
+
+def test_a_product_that_reads_only_some_rows_ends_the_chain(tiny_blocks):
+    feeds, constants = {"x": normal(1, 4, 20, 6)}, {"w": normal(16, 4, 1, 1), "up": normal(4, 3, 2, 2)}
+    nodes = [
+        node("Conv", "x w", "c"),
+        node("DepthToSpace", "c", "d", blocksize=2),
+        node("ConvTranspose", "d up", strides=[2, 2], pads=[0, 0, 8, 0]),
+    ]
+    proto = model(nodes, feeds, constants=constants)
+    assert chained(proto) == []
+    check(proto, feeds, atol=1e-4)
+
+
 def test_blocks_give_the_same_bits_on_any_number_of_threads():
     feeds = attention_feeds(2, 5, 300, 700)
     proto = model(spelt_out_attention(), feeds, shapes=symbolic(feeds))

@@ -92,6 +92,10 @@ def test_a_constant_makes_a_setting_exportable(tmp_path):
         ({"target": "s390x-linux-gnu"}, "little-endian"),
         ({"target": "aarch64-linux-gnu:avx2"}, "avx2 is a kind of x86_64"),
         ({"target": "wasm32-wasi", "threads": 2}, "WASI"),
+        ({"target": "x86_64-bogus"}, "expected a kind of CPU"),
+        ({"tolerance": 0.1}, "without verify"),
+        ({"to": "rust"}, "expected 'c' or 'python'"),
+        ({"to": "python", "harness": True}, "the rest is for C"),
         ({"library": "dynamic"}, "expected 'static'"),
         ({"weights": "inline"}, "expected 'auto'"),
         ({"threads": 0}, "from 1 to 64"),
@@ -186,6 +190,19 @@ def test_verification_says_what_it_cannot_compare(tmp_path):
     fussy = model([node("Reshape", "x s")], feeds, constants={"s": ints(7, 7)}, shapes={"x": ["n"]})
     with pytest.raises(onnxkiln.InputError, match="cannot make up inputs"):
         onnxkiln.export(fussy, tmp_path, verify=True)
+
+
+def test_files_left_from_an_earlier_export_never_run_the_old_model(tmp_path):
+    def errors(source):
+        return call("cc", "-fsyntax-only", source, cwd=tmp_path).stderr
+
+    onnxkiln.export(dense(20), tmp_path, harness=True, library="static")
+    with pytest.warns(UserWarning, match="libmodel.a is not from this export"):
+        onnxkiln.export(dense(20, seed=1), tmp_path, single_header=True)
+        assert "different exports" in errors("model.c")
+        assert errors("model_main.c") == ""
+        onnxkiln.export(model([node("Cast", "x", to=11)], {"x": normal(1, 8)}), tmp_path)
+        assert "other inputs or outputs" in errors("model_main.c")
 
 
 def test_fast_math_is_refused(tmp_path):

@@ -1,5 +1,7 @@
 """Classical pipelines: strings go in and come out as indices, and ZipMap's dictionaries as a matrix."""
 
+import re
+
 import numpy as np
 import pytest
 from exporting.building import SANITIZED, assert_refused, attempt, build, run, run_source
@@ -84,6 +86,7 @@ def test_strings_are_imputed_compared_and_renamed(tmp_path):
     proto = model(nodes, feeds, "y missing", constants, shapes={"x": ["n"]})
     assert_same(onnxkiln.InferenceSession(proto).run(None, feeds), by_onnxruntime(proto, feeds))
     assert len(onnxkiln.export(proto, tmp_path, verify=feeds, tolerance=0)) == 3
+    assert re.findall(r'^  {"(\w*)", ', (tmp_path / "model.c").read_text(), re.MULTILINE)[:2] == ["b", "c"]
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ def test_local_functions_nest_and_pass_attributes_on():
 
 
 def test_a_recursive_function_is_refused():
-    with pytest.raises(ModelError, match="functions"):
+    with pytest.raises(ModelError, match="recursive"):
         InferenceSession(with_functions(Outer=[node("Outer", "a", "b", domain="local")]))
 
 

@@ -44,16 +44,14 @@ def command(
     constants: Sequence[str],
     verify: bool,
     files: Sequence[str],
-    tolerance: float | None,
     **options: Any,
 ) -> None:
     """Export MODEL as standalone C and C++, or as a Python module."""
-    if not verify and (files or tolerance is not None):
+    if not verify and (files or options["tolerance"] is not None):
         raise click.UsageError("--input and --tolerance have no effect without --verify")
     names = [port.name for port in Source.of(model).graph.inputs] if constants or files else []
     fixed = inputs.from_files(constants, names)
     feeds = inputs.from_files(files, [name for name in names if name not in fixed])
-    options |= {} if tolerance is None else {"tolerance": tolerance}
     lengths = inputs.lengths(dims)
     for path in onnxkiln.export(
         model, output, dims=lengths, constants=fixed, verify=verify and feeds, **options

@@ -55,7 +55,7 @@ class _Grid:
         count = dims.ceil_div(whole, step)
         if dims.le(count, 1) == 1:
             return
-        counter = Symbol(f"!block{axis}", 0, count - 1, opaque=True)
+        counter = Symbol(f"!block{axis:02}", 0, count - 1, opaque=True)
         self.counts[counter], start, length = count, counter.dim * step, step
         if whole % step != 0:
             rest = Symbol(f"!length{axis}", 1, step, opaque=True)
@@ -111,7 +111,7 @@ class _Chain:
             made[node.outputs[0]] = add(node, narrowed, inputs, node.outputs[0])
         body.params, body.results = list(given), [made[self.result]]
         corner = parts.corner_of(self.links[self.end].result, self.result.shape)
-        counts = tuple(reversed(self.grid.counts.items()))
+        counts = tuple(sorted(self.grid.counts.items()))
         prim = Blockwise(counts, tuple(self.grid.lengths.items()), corner, tuple(order))
         self.result.node = Node(prim, tuple(given.values()), (self.result,), self.end.origin, (body,))
         return self.result.node
@@ -139,12 +139,11 @@ class _Finder:
                 yield chain
 
     def _from(self, first: Node) -> _Chain | None:
-        """A trial with the smallest blocks shows how wide the rows get, and so how many fit in a block."""
-        trial = self._grown(first, _grid(first, 1, pools=True))
+        """A trial with small blocks shows how wide the rows get, and so how many fit in a block."""
+        trial = self._grown(first, _grid(first, _TILE_ROWS, pools=True))
         if trial is None or dims.le(trial.widest, 2 * _BLOCK_BYTES) == 1:
             return None
-        shape = first.outputs[0].shape
-        rows = dims.product(shape[axis] for axis in range(_row_axes(first)))
+        rows = dims.product(first.outputs[0].shape[: _row_axes(first)])
         fitting = dims.maximum(_BLOCK_BYTES // dims.maximum(trial.widest // rows, 1), _FEWEST_ROWS)
         return self._grown(first, _grid(first, fitting, pools=trial.pools))
 
@@ -153,19 +152,20 @@ class _Finder:
         if not grid.part:
             return None
         links, known = {first: parts.opened(first, grid.part)}, {first.outputs[0]: grid.part}
-        pending, length = sorted(self._readers[first.outputs[0]]), 0
-        while pending and self._results.isdisjoint(known):
-            node = self._nodes[heapq.heappop(pending)]
+        waiting = sorted(self._readers[first.outputs[0]])  # a heap of the readers that are not linked yet
+        closed = 0  # the links at the last point where no earlier value had such a reader
+        while waiting and self._results.isdisjoint(known):
+            node = self._nodes[heapq.heappop(waiting)]
             if node in links:
                 continue
             if (narrowed := self._link(first, node, known)) is None:
                 break
             links[node], known[node.outputs[0]] = narrowed, narrowed.result
-            if all(self._nodes[time] is node for time in pending) and not isinstance(node.prim, View):
-                length = len(links)
+            if all(self._nodes[time] is node for time in waiting) and not isinstance(node.prim, View):
+                closed = len(links)
             for time in self._readers[node.outputs[0]]:
-                heapq.heappush(pending, time)
-        chain = _Chain(grid, dict(list(links.items())[:length]))
+                heapq.heappush(waiting, time)
+        chain = _Chain(grid, dict(list(links.items())[:closed]))
         products = sum(isinstance(node.prim, Contract | Mix) for node in chain.links)
         return chain if products > 1 or chain.pools else None
 
@@ -205,21 +205,25 @@ def _suits(first: Node, product: Node) -> bool:
 
 
 def _grid(first: Node, rows: Size, *, pools: bool) -> _Grid:
-    """Blocks of about so many rows, all of nearly one size. Each has one right operand."""
+    """Blocks of about so many rows, taken from the innermost axes first."""
     grid, shape = _Grid(), first.outputs[0].shape
+    is_product = isinstance(first.prim, Contract)
+    batched = [axis for axis in range(_row_axes(first)) if is_product and first.inputs[1].shape[axis] != 1]
+    shared = [axis for axis in range(_row_axes(first)) if axis not in batched and shape[axis] != 1]
+    if not _has_weights(first):  # attention: a block has one head's keys, and all the heads that share them
+        shared = shared[-1:]
+        for axis in batched:
+            grid.cut(axis, shape[axis], 1)
     inner: Size = 1
-    for axis in reversed(range(_row_axes(first))):
-        whole = shape[axis]
-        if isinstance(first.prim, Contract) and first.inputs[1].shape[axis] != 1:
-            if not _has_weights(first):
-                grid.cut(axis, whole, 1)
-                rows = 1
-        elif whole != 1 and (inner == 1 or _has_weights(first)):  # heads that share keys stay together
-            even = pools and axis > 0 and isinstance(first.prim, Contract)
-            unit = _TILE_ROWS if inner == 1 and rows != 1 else 2 if even else 1
-            wanted = dims.maximum(rows // inner, 1)
-            count = dims.maximum((whole + wanted // 2) // wanted, 1)
-            step = 1 if wanted == unit == 1 else unit * dims.maximum(dims.ceil_div(whole, count * unit), 1)
-            grid.cut(axis, whole, step)
-            inner *= step if axis in grid.part else whole
+    for axis in reversed(shared):
+        unit = _TILE_ROWS if axis == shared[-1] else 2 if pools and is_product and axis > 0 else 1
+        step = _even_step(shape[axis], dims.maximum(rows // inner, 1), unit)
+        grid.cut(axis, shape[axis], step)
+        inner *= step if axis in grid.part else shape[axis]
     return grid
+
+
+def _even_step(whole: Size, wanted: Size, unit: int) -> Size:
+    """A multiple of the unit, near the wanted length, that leaves no tiny last block."""
+    count = dims.maximum((whole + wanted // 2) // wanted, 1)
+    return 1 if wanted == unit == 1 else unit * dims.maximum(dims.ceil_div(whole, count * unit), 1)

@@ -50,10 +50,11 @@ def followed(node: Node, position: int, part: Part) -> Narrowed | None:
     """None if the result's elements would need some from outside this part of the operand at `position`."""
     prim, source, shape = node.prim, node.inputs[position].shape, node.outputs[0].shape
     if isinstance(prim, Contract):
-        axes = _same_axes(prim, part) if position == 0 else None
+        axes = _same_axes(prim, source, part) if position == 0 else None
         return None if axes is None else _product(node, prim, part, axes)
     result = _moved(prim, source, shape, part)
-    if result is None:
+    # An axis of length 1 repeats and is reshaped away, so it could not say which block has its element.
+    if result is None or any(shape[axis] == 1 for axis in result):
         return None
     if isinstance(prim, Move | Map):
         prim = replace(prim, shape=shape_of(result, shape))
@@ -97,22 +98,29 @@ def _reshaped(old: Shape, new: Shape, part: Part) -> Part | None:
     for before, after in matching_runs(old, new):
         sources = [axis for axis in range(len(old))[before] if old[axis] != 1]
         targets = [axis for axis in range(len(new))[after] if new[axis] != 1]
-        cut = [axis for axis in sources if axis in part]
-        if not cut:
+        if part.keys().isdisjoint(sources):
             continue
-        inner, new_inner = (
-            dims.product(s[axis] for axis in axes[1:]) for s, axes in ((old, sources), (new, targets))
+        spans = _regrouped(
+            [old[a] for a in sources], [new[a] for a in targets], [part.get(a) for a in sources]
         )
-        sizes = [size * inner for size in part[cut[0]]]
-        if targets and cut == sources[:1] and all(size % new_inner == 0 for size in sizes):
-            result[targets[0]] = Span(*(size // new_inner for size in sizes))
-        elif targets and cut == sources and all(part[axis].length == 1 for axis in cut):
-            position = linear([part[axis].start for axis in cut], [old[axis] for axis in cut])
-            starts = unravel(position, [new[axis] for axis in targets])
-            result |= {axis: Span(start, 1) for axis, start in zip(targets, starts)}
-        else:
+        if not spans:
             return None
+        result.update(zip(targets, spans))
     return result
+
+
+def _regrouped(old: list[Size], new: list[Size], spans: list[Span | None]) -> list[Span]:
+    """The spans of the first new axes, where some old axes become others. Empty if the part is no box."""
+    first, *rest = spans
+    if first is not None and not any(rest):  # one run of elements, which may be whole rows of the new shape
+        start, length = (size * dims.product(old[1:]) for size in first)
+        row = dims.product(new[1:])
+        if start % row == 0 and length % row == 0:
+            return [Span(start // row, length // row)]
+    starts = [span.start for span in spans if span is not None and span.length == 1]
+    if len(starts) == len(old):  # one element
+        return [Span(start, 1) for start in unravel(linear(starts, old), new)]
+    return []
 
 
 def _pooled(prim: Windows, rank: int, part: Part) -> Part | None:
@@ -129,8 +137,8 @@ def _pooled(prim: Windows, rank: int, part: Part) -> Part | None:
     return result
 
 
-def _same_axes(prim: Contract, part: Part) -> Part | None:
-    """The product's axes that walk the cut axes of its left operand, one for one."""
+def _same_axes(prim: Contract, source: Shape, part: Part) -> Part | None:
+    """The product's axes that walk the cut axes of its left operand, one for one and to the end."""
     walkers = {axis.dim: position for position, axis in enumerate(prim.axes)}
     single: dict[Symbol, Size] = {depth: 0 for depth in prim.depths if depth.extent == 1}
     result: Part = {}
@@ -138,7 +146,8 @@ def _same_axes(prim: Contract, part: Part) -> Part | None:
         index, others = dims.substitute(prim.index[axis], single), prim.index[:axis] + prim.index[axis + 1 :]
         if not isinstance(index, dims.Dim) or index not in walkers:
             return None
-        if prim.axes[walkers[index]] in dims.symbols_of(*others):
+        walker = prim.axes[walkers[index]]
+        if walker.extent != source[axis] or walker in dims.symbols_of(*others):
             return None
         result[walkers[index]] = span
     return result

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from onnxkiln import limits
 from onnxkiln import tensor as tn
+from onnxkiln.dtypes import Array
 from onnxkiln.errors import OperandError
 from onnxkiln.frontend.graph import Graph
 from onnxkiln.interpret import Walker
-from onnxkiln.tensor import Item
+from onnxkiln.tensor import Item, Tensor
 
 
 def mapped(function: Any, item: Item) -> Any:
@@ -26,6 +28,11 @@ class Interpreter:
         results = Walker().run(self.graph, [mapped(tn.constant, value) for value in inputs])
         try:
             # A result may be a view of a feed, of a weight or of another result.
-            return [mapped(lambda x: x.numpy().copy(), item) for item in results]
+            return [mapped(_copied, item) for item in results]
         except MemoryError as error:
             raise OperandError(f"an output is too large to allocate: {error}") from error
+
+
+def _copied(x: Tensor) -> Array:
+    limits.check_memory(x.numpy().nbytes)
+    return x.numpy().copy()

@@ -40,6 +40,7 @@ class Settings:
 
     threads: int
     strict: bool
+    memory: int = 2**62
     notes: dict[str, str] = field(default_factory=dict)
     """For `explain`: each node that is not simply native, and what happens to it."""
     warned: bool = False
@@ -144,12 +145,15 @@ class Native:
         if stages.is_wholly_native(block):
             plain = optimistic and list(forms) == self._declared and all(item is True for item in nesting)
             library = self._settings.build(block, [port.name for port in self._graph.inputs] if plain else ())
-            bound = library.bind(self._settings.threads)
+            bound = library.bind(self._settings.threads, self._settings.memory)
             self.library = library if plain else self.library
             call = lambda arrays: outcome(bound(arrays))  # noqa: E731
         else:
             call = staged = stages.Staged(
-                block, lambda part: self._settings.build(part, ()).bind(self._settings.threads)
+                block,
+                lambda part: self._settings.build(part, ()).bind(
+                    self._settings.threads, self._settings.memory
+                ),
             )
             self._settings.notes |= dict.fromkeys(
                 staged.host_nodes, "it is a host operator, which runs in Python"

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxkiln import dims, dtypes
+from onnxkiln import dims, dtypes, limits
 from onnxkiln.cgen.module import Module
 from onnxkiln.cgen.writer import runtime_file
 from onnxkiln.compiler.schedule import compile_block
@@ -28,7 +28,8 @@ def build(block: Block, names: Sequence[str] = (), module: Module | None = None)
     if any(len(value.shape) > MOST_AXES for value in (*block.params, *block.results)):
         raise UnsupportedError(f"an input or output has more than {MOST_AXES} axes")
     module = module or Module(this_machine())
-    module.add("model", compile_block(block, this_machine()))
+    with limits.compiler_depth():
+        module.add("model", compile_block(block, this_machine()))
     first, *others = (runtime_file("kiln_types.h") + unit for unit in module.units())
     path = cache.compiled(first + ENTRY_POINTS, *others)
     weights = aligned_bytes(module.weights_size)

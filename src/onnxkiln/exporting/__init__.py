@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from onnxkiln import limits
 from onnxkiln.source import Model, Source
 
 
@@ -23,7 +24,7 @@ def export(
     weights: str = "auto",
     threads: int = 1,
     verify: bool | Mapping[str, Any] = False,
-    tolerance: float = 1e-3,
+    tolerance: float | None = None,
     example_inputs: Any = None,
     dynamic_shapes: Any = None,
 ) -> list[Path]:
@@ -42,7 +43,7 @@ def export(
     - `weights` is `embedded`, `file`, or `auto` to decide by their size.
     - `threads` above 1 lets each run use so many, through pthreads.
     - `verify`, True or some feeds, builds the export and compares it with the NumPy engine. An error above
-      `tolerance` times an output's largest value raises `VerificationError`.
+      `tolerance`, 0.001 by default, times an output's largest value raises `VerificationError`.
     - `example_inputs` and `dynamic_shapes` are for a `torch.nn.Module`, as in `InferenceSession`.
     """
     from onnxkiln.exporting import files, folders, libraries, names, programs, verification
@@ -60,10 +61,13 @@ def export(
 
         choices.check_for(to, verifies=check is not None)
         return folders.write(Path(folder), python.render(name, graph), cmake=False)
-    compiled = programs.compiled(graph, choices.platform.target)
-    contents = files.render(choices, compiled)
+    with limits.compiler_depth():
+        compiled = programs.compiled(graph, choices.platform.target)
+        contents = files.render(choices, compiled)
     if check is not None:
         check.run(graph, compiled, name, contents)
     if library is not None:
         contents |= libraries.built(choices, contents)
-    return folders.write(Path(folder), contents, cmake=not single_header)
+    paths = folders.write(Path(folder), contents, cmake=not single_header)
+    libraries.warn_of_stale(Path(folder), name, contents)
+    return paths

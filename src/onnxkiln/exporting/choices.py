@@ -30,6 +30,8 @@ class Choices:
             raise InputError(
                 f"the threads are {self.threads!r}; expected an integer from 1 to {MOST_THREADS}"
             )
+        if self.threads > 1 and self.name in ("pthread", "sched", "stdatomic"):
+            raise InputError(f"{self.name}.h would hide a header that threads need; choose another name")
         if self.platform.system == "wasi" and (self.threads > 1 or self.library == "shared"):
             raise InputError(
                 "WASI has no threads and no shared libraries; ask for one thread and a static one"

@@ -1,5 +1,6 @@
 """Fill in the templates."""
 
+import hashlib
 import re
 from collections.abc import Iterable
 from importlib import resources
@@ -29,7 +30,7 @@ def render(choices: Choices, programs: Programs) -> dict[str, bytes]:
     code = module.source()
     weights = Weights.of(module, code, choices.weights)
     parts = [
-        _header(choices, programs, weights),
+        _header(choices, programs, weights, _mark(code, weights.known)),
         _source(name, programs, weights, module, code),
         _wrapper(name, programs),
     ]
@@ -55,9 +56,11 @@ def _joined(name: str, header: str, source: str, wrapper: str) -> str:
     return _filled("single.h", name=name, header=header, source=source, wrapper=wrapper)
 
 
-def _header(choices: Choices, programs: Programs, weights: Weights) -> str:
+def _header(choices: Choices, programs: Programs, weights: Weights, code: str) -> str:
     return _filled(
         "model.h",
+        code=code,
+        ports=_mark(_ports(programs)),
         name=choices.name,
         types=runtime_file("kiln_types.h"),
         arguments="\n".join(declarations.arguments(choices.name, programs)),
@@ -76,6 +79,7 @@ def _source(name: str, programs: Programs, weights: Weights, module: Module, cod
         "model.c",
         name=name,
         code=code,
+        mark=_mark(code, weights.known),
         second="kiln_refuse" if programs.second is None else "kiln_second",
         may_turn_back=int(programs.may_turn_back),
         ports=_rows(
@@ -112,16 +116,24 @@ def _lengths(x: Argument) -> str:
 
 
 def _harness(choices: Choices, programs: Programs) -> str:
-    arguments = [*programs.inputs, *programs.outputs]
-    for x in arguments:
+    for x in (*programs.inputs, *programs.outputs):
         if dtypes.is_narrow(x.dtype) and x.dtype != dtypes.FLOAT16:
             raise UnsupportedError(
                 f"the harness cannot be written, because a .npy file cannot hold '{x.name}', which is"
                 f" {dtypes.NAMES[x.dtype]}; export without the harness"
             )
-    ports = ((string(x.name), string(x.dtype.str), len(x.shape), x.dtype.itemsize) for x in arguments)
+    ports = _ports(programs)
     implementation = f"#define {choices.name}_IMPLEMENTATION\n" * choices.single_header
-    return _filled("main.c", name=choices.name, ports=_rows(ports), implementation=implementation)
+    return _filled("main.c", name=choices.name, ports=ports, mark=_mark(ports), implementation=implementation)
+
+
+def _ports(programs: Programs) -> str:
+    ports = (*programs.inputs, *programs.outputs)
+    return _rows((string(x.name), string(x.dtype.str), len(x.shape), x.dtype.itemsize) for x in ports)
+
+
+def _mark(text: str, data: bytes = b"") -> str:
+    return f"0x{hashlib.sha256(text.encode() + data).hexdigest()[:15]}"
 
 
 def _rows(rows: Iterable[Iterable[object]]) -> str:

@@ -1,12 +1,23 @@
 """An export as a static or shared library, for any platform that the bundled compiler knows."""
 
+import warnings
 from collections.abc import Mapping
+from pathlib import Path
 
 from onnxkiln.exporting import folders
 from onnxkiln.exporting.choices import Choices
 from onnxkiln.jit import cache, toolchain
 
 _SHARED = {"windows": "{}.dll", "macos": "lib{}.dylib"}
+
+
+def warn_of_stale(folder: Path, name: str, files: Mapping[str, bytes]) -> None:
+    """Sources from different exports refuse to build together, but a library cannot tell."""
+    for file in (pattern.format(name) for pattern in ("lib{}.a", "lib{}.so", *_SHARED.values())):
+        if file not in files and (folder / file).exists():
+            warnings.warn(
+                f"{folder / file} is not from this export, and may hold another model", stacklevel=3
+            )
 
 
 def built(choices: Choices, sources: Mapping[str, bytes]) -> dict[str, bytes]:

@@ -16,7 +16,7 @@ _TAKEN = re.compile(
     |struct|switch|template|this|thread_local|throw|true|try|typedef|typeid|typename|typeof|union|unsigned
     |using|virtual|void|volatile|wchar_t|while|xor|xor_eq
     |EOF|NULL|errno|linux|unix|std|stderr|stdin|stdout|(?i:kiln(_.*)?)
-    |features|math|pthread|sched|stdatomic|stddef|stdint|stdio|stdlib|string""",
+    |features|math|stddef|stdint|stdio|stdlib|string""",
     re.VERBOSE,
 )
 

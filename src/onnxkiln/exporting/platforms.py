@@ -28,7 +28,8 @@ _KINDS = {
 _USUAL_KINDS = {"x86_64": "avx2", "aarch64": "neon"}
 # Weights are little-endian.
 _TRIPLE = re.compile(
-    r"(x86_64|x86|aarch64|arm|riscv64|riscv32|wasm32|powerpc64le|loongarch64)(-[a-z0-9_.]+){1,2}"
+    r"(x86_64|x86|aarch64|arm|riscv64|riscv32|wasm32|powerpc64le|loongarch64)"
+    r"-(linux|windows|macos|ios|freebsd|netbsd|openbsd|wasi)[0-9.]*(-[a-z0-9_.]+)?"
 )
 
 

@@ -4,7 +4,7 @@ A classical model only moves its strings, compares them with its own and looks t
 not mention needs no identity, and they all share the index -1.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -58,9 +58,8 @@ def as_indices(traced: Traced) -> Strings:
     )
     values = [x for x in dict.fromkeys(used) if x.dtype == STRING]
     keys = (key for node in block.nodes if isinstance(node.prim, Lookup) for key in node.prim.keys)
-    table = list(
-        dict.fromkeys([*(text for x in values if x.data is not None for text in x.data.flat), *keys])
-    )
+    constants = [x.data for x in (*_sources(block.results), *values) if x.data is not None]
+    table = list(dict.fromkeys([*(text for data in constants for text in data.flat), *keys]))
     indices = {text: index for index, text in enumerate(table)}
     for x in values:
         x.dtype = INT64
@@ -86,6 +85,13 @@ def as_indices(traced: Traced) -> Strings:
             rewritten.nodes.append(node)
     block.nodes = rewritten.nodes
     return strings
+
+
+def _sources(values: Sequence[Value]) -> Iterator[Value]:
+    """The strings that these are picked from."""
+    for x in values:
+        if x.dtype == STRING:
+            yield from [x] if x.node is None else _sources(x.node.inputs)
 
 
 def _mentioned(node: Node) -> Iterator[str]:

@@ -22,6 +22,7 @@ from onnxkiln.frontend.graph import Graph
 from onnxkiln.jit import toolchain
 from onnxkiln.jit.library import aligned_bytes, loaded
 
+_TOLERANCE = 1e-3
 _LENGTHS = [(3, 32), (3, 3), (1, 224), (1, 1)]
 """For made-up inputs, the first that the model accepts: the length of a first axis, and of any other."""
 
@@ -32,7 +33,10 @@ class Check:
     tolerance: float
 
     @classmethod
-    def of(cls, verify: bool | Mapping[str, Any], tolerance: float) -> Self | None:
+    def of(cls, verify: bool | Mapping[str, Any], tolerance: float | None) -> Self | None:
+        if verify is False and tolerance is not None:
+            raise InputError("the tolerance has no effect without verify")
+        tolerance = _TOLERANCE if tolerance is None else tolerance
         if not isinstance(verify, bool | Mapping):
             raise InputError(f"verify is a {type(verify).__name__}; expected True, False or some feeds")
         if not (isinstance(tolerance, Real) and 0 <= tolerance < math.inf):

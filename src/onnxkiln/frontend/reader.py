@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
+from onnxkiln import limits
 from onnxkiln.dtypes import Port, Type
 from onnxkiln.errors import ModelError, OnnxkilnError, UnsupportedError
 from onnxkiln.frontend.graph import Graph, Node
@@ -107,6 +108,10 @@ def function_body(node: Node, types: Sequence[Type | None], ranks: Sequence[int 
 
 
 def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    if _inlined_size(model) > limits.MOST_INLINED_NODES:
+        raise UnsupportedError(
+            f"the model's functions expand to more than {limits.MOST_INLINED_NODES:,} nodes"
+        )
     import onnx_ir as ir  # slow to import, and few models need it
     from onnx_ir.passes.common import InlinePass
 
@@ -114,6 +119,24 @@ def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
         return ir.to_proto(InlinePass()(ir.from_proto(model)).model)
     except Exception as error:
         raise ModelError(f"cannot inline the model's functions: {error.__cause__ or error}") from error
+
+
+def _inlined_size(model: onnx.ModelProto) -> int:
+    def calls(owner: onnx.GraphProto | onnx.FunctionProto) -> Iterator[tuple[str, str, str]]:
+        for node in owner.node:
+            yield node.domain, node.op_type, node.overload
+            yield from (call for attribute in node.attribute for call in calls(attribute.g))
+
+    bodies = {(f.domain, f.name, f.overload): list(calls(f)) for f in model.functions}
+    sizes: dict[tuple[str, str, str], int] = {}
+    try:
+        for key in graphlib.TopologicalSorter(bodies).static_order():
+            sizes[key] = 1 + sum(map(sizes.__getitem__, bodies.get(key, ())))
+    except graphlib.CycleError as error:
+        raise ModelError(
+            f"the function '{error.args[1][0][1]}' is recursive: it comes to call itself"
+        ) from error
+    return sum(sizes.get(call, 1) for call in calls(model.graph))
 
 
 def _opsets(imports: Collection[onnx.OperatorSetIdProto]) -> dict[str, int]:

@@ -1,14 +1,16 @@
 """Types and tensors, between protobuf and our own terms."""
 
 import math
+import re
 from pathlib import Path
 
 import numpy as np
 import onnx
 
-from onnxkiln import dtypes
+from onnxkiln import dtypes, limits
 from onnxkiln.dtypes import Array, DType, MapType, OptionalType, Port, SequenceType, Type
 from onnxkiln.errors import InputError, ModelError, UnsupportedError
+from onnxkiln.frontend import external
 
 _CODES = {dtype: code for code, dtype in dtypes.BY_CODE.items()}
 
@@ -86,19 +88,21 @@ def array_of(proto: onnx.TensorProto, folder: Path | None = None) -> Array:
 
 
 def _external(proto: onnx.TensorProto, folder: Path, dtype: DType) -> Array:
-    import onnx_ir  # slow to import, and few models need it
-
-    try:
-        tensor = onnx_ir.serde.deserialize_tensor(proto, folder)
-    except onnx_ir.serde.SerdeError as error:
-        raise ValueError(error.__cause__) from error
-    # A copy, so that a file that changes later cannot reach into a session.
-    return np.array(tensor.numpy().view(dtype))
+    packed = re.fullmatch(r"(?:U?INT|FLOAT)([246])(E.*)?", onnx.TensorProto.DataType.Name(proto.data_type))
+    bits = int(packed[1]) if packed else 8 * dtype.itemsize
+    data = external.contents(proto, folder, (max(math.prod(proto.dims), 0) * bits + 7) // 8)
+    if not packed:
+        return np.frombuffer(data, dtype)
+    return onnx.numpy_helper.to_array(
+        onnx.TensorProto(data_type=proto.data_type, dims=proto.dims, raw_data=data)
+    )
 
 
 def dense_array_of(proto: onnx.SparseTensorProto, folder: Path | None) -> Array:
     values, indices = array_of(proto.values, folder), array_of(proto.indices, folder)
     try:
+        if math.prod(proto.dims) * values.itemsize > limits.MOST_SPARSE_BYTES:
+            raise ValueError(f"with its zeros it would take more than {limits.MOST_SPARSE_BYTES:,} bytes")
         dense = np.full(tuple(proto.dims), "" if values.dtype == dtypes.STRING else 0, values.dtype)
         positions = np.unravel_index(indices, dense.shape) if indices.ndim == 1 else tuple(indices.T)
         dense.flat[np.ravel_multi_index(positions, dense.shape)] = values

@@ -4,6 +4,7 @@
    Many machines lack Python's headers, so the few declarations needed are written out here. They are
    all part of CPython's stable ABI or of NumPy 2's. KILN_OBJECT_SIZE is sizeof(PyObject). */
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
@@ -67,7 +68,7 @@ typedef struct {
   int (*run)(kiln_context *, const kiln_tensor *, kiln_tensor *, size_t *workspace_size);
   void (*release)(kiln_context *);
   const char *weights;
-  int64_t threads, inputs, outputs;
+  int64_t threads, memory_limit, inputs, outputs;
   _Atomic(kiln_context *) idle; /* kept between runs, with its working memory */
   port ports[];
 } model;
@@ -76,7 +77,16 @@ typedef struct {
   kiln_context context;
   void *thread;   /* Python's, while it is released */
   int64_t polled; /* when, in milliseconds; 0 before a run's first loop */
+  int64_t limit, output_bytes;
 } runner;
+
+static int admit(kiln_context *context, int64_t bytes) {
+  const runner *r = (runner *)context;
+  if (bytes <= r->limit - r->output_bytes) return KILN_OK;
+  snprintf(context->message, sizeof context->message, "the run is too large: it needs %lld bytes, and the memory_limit is %lld",
+           (long long)(bytes + r->output_bytes), (long long)r->limit);
+  return KILN_OUT_OF_MEMORY;
+}
 
 #ifndef CLOCK_MONOTONIC_COARSE
 #define CLOCK_MONOTONIC_COARSE CLOCK_MONOTONIC
@@ -134,6 +144,10 @@ static int make_outputs(const model *m, kiln_context *context, kiln_tensor *out,
   for (int64_t i = 0; i < m->outputs; i++) {
     const port *p = &m->ports[m->inputs + i];
     if (made[i] || (p->rank > 0 && out[i].shape[0] < 0)) continue;
+    size_t bytes = (size_t)p->dtype->item_size;
+    for (int axis = 0; axis < p->rank; axis++) bytes *= (size_t)out[i].shape[axis];
+    if (admit(context, (int64_t)bytes)) return KILN_OUT_OF_MEMORY;
+    ((runner *)context)->output_bytes += (int64_t)bytes;
     Py_IncRef(p->dtype);
     made[i] = new_array(array_type, p->dtype, (int)p->rank, (intptr_t *)out[i].shape, NULL, NULL, 0, NULL);
     if (!made[i]) {
@@ -141,8 +155,6 @@ static int make_outputs(const model *m, kiln_context *context, kiln_tensor *out,
       strcpy(context->message, "an output is too large to allocate");
       return KILN_OUT_OF_MEMORY;
     }
-    size_t bytes = (size_t)p->dtype->item_size;
-    for (int axis = 0; axis < p->rank; axis++) bytes *= (size_t)out[i].shape[axis];
     if (out[i].data) memcpy(made[i]->data, out[i].data, bytes);
     out[i].data = made[i]->data;
   }
@@ -152,11 +164,12 @@ static int make_outputs(const model *m, kiln_context *context, kiln_tensor *out,
 static int run(const model *m, kiln_context *context, kiln_tensor *in, array **held, array **made) {
   kiln_tensor out[m->outputs + 1];
   size_t workspace_size;
+  runner *r = (runner *)context;
+  r->limit = m->memory_limit, r->output_bytes = 0;
   for (int64_t i = 0; i < m->outputs; i++) out[i].data = NULL;
   int status = m->run(context, in, out, &workspace_size);
   if (status || (status = make_outputs(m, context, out, made))) return status;
   for (int64_t i = 0; i < m->inputs; i++) Py_IncRef(held[i]);
-  runner *r = (runner *)context;
   r->polled = 0, r->thread = PyEval_SaveThread();
   status = m->run(context, in, out, NULL);
   PyEval_RestoreThread(r->thread);
@@ -222,5 +235,5 @@ void kiln_start(object *numpy_api, object *check, uint64_t entropy) {
   seed = entropy;
   check_for_stop = check;
   kiln_open_pool(&pool);
-  pool.crew.poll = poll_python;
+  pool.crew.poll = poll_python, pool.crew.admit = admit;
 }

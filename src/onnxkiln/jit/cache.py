@@ -63,7 +63,7 @@ def writing() -> Iterator[Path]:
 def toolchain_folder() -> Iterator[str]:
     """For the C libraries that zig builds when it first links for a platform."""
     with _as_toolchain_error():
-        yield str(folder() / "zig")
+        yield str(folder() / "onnxkiln-toolchain")
 
 
 @contextmanager

@@ -77,14 +77,14 @@ class Library:
     inputs: Sequence[Socket]
     outputs: Sequence[Socket]
 
-    def bind(self, threads: int) -> Callable[[Any], Any]:
+    def bind(self, threads: int, memory_limit: int) -> Callable[[Any], Any]:
         """The bridge's function for this model. See `bridge.c` for what it takes and returns."""
         code, bridge = loaded(ctypes.CDLL, self.path), _bridge()
         entries = [ctypes.cast(f, ctypes.c_void_p).value for f in (code.kiln_model, code.kiln_model_release)]
         ports = [
             n for port in (*self.inputs, *self.outputs) for n in (id(port.name), id(port.dtype), port.rank)
         ]
-        counts = [threads, len(self.inputs), len(self.outputs)]
+        counts = [threads, memory_limit, len(self.inputs), len(self.outputs)]
         table = np.array([*entries, self.weights.ctypes.data, *counts, 0, *ports], np.uint64)
         function = bridge.kiln_bind(ctypes.py_object((table, self)))
         # At exit a daemon thread may still be running the model.

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import repeat
 from typing import Any, NoReturn, TypeAlias
 
-from onnxkiln import dims
+from onnxkiln import dims, limits
 from onnxkiln.dims import Shape, Size, Symbol
 from onnxkiln.dtypes import BOOL
 from onnxkiln.errors import OperandError, UnsupportedError
@@ -160,6 +160,8 @@ def _unrolled_loop(
             going, following, row = step(len(rows), states)
         condition, states = condition if going is None else _truth(going), list(following)
         rows.append(row)
+        if trace.current() is None:
+            limits.check_memory(len(rows) * sum(x.numpy().nbytes for x in row))
     if rows:
         return states, [stack(column, 0) for column in zip(*rows)]
     try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,12 +11,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from onnxkiln import limits
 from onnxkiln.dims import Dim, Size, Symbol, product
 from onnxkiln.dtypes import Array
 from onnxkiln.errors import OnnxkilnError, OperandError
 from onnxkiln.prims.control import Check, Guard
 from onnxkiln.prims.graph import Block, Fact, Node, Prim, Value, numbers
-from onnxkiln.prims.indexing import Reshape, Slice, Transpose
+from onnxkiln.prims.indexing import Reshape, Slice, Transpose, View
 
 SMALL = 1024
 """Up to this many elements a constant is always folded, and equal constants are one value."""
@@ -37,6 +39,7 @@ class Trace:
     """Whether to compute on large constants, as compiling should and inference should not."""
     origin: str = ""
     _scopes: list[tuple[Block, dict[Hashable, Node]]] = field(default_factory=list)
+    _growth: int = 0
     _serial: Iterator[int] = field(default_factory=itertools.count)
 
     @contextmanager
@@ -81,8 +84,16 @@ class Trace:
         if isinstance(prim, Reshape | Slice | Transpose):
             return True
         given = sum(int(value.size) for value in inputs)
-        # Folding must not turn a few numbers into megabytes of weights.
-        return size <= max(SMALL, 2 * given) if self.fold_weights else max(size, given) <= 4 * SMALL
+        if not self.fold_weights:
+            return max(size, given) <= 4 * SMALL
+        # Folding must not turn a few numbers into megabytes of weights, at once or by doubling.
+        if size <= SMALL or size > 2 * given:
+            return size <= SMALL
+        growth = max(size - max(int(value.size) for value in inputs), 0)
+        if self._growth + growth > limits.MOST_FOLDED_GROWTH:
+            return False
+        self._growth += growth
+        return True
 
 
 _TRACE: ContextVar[Trace | None] = ContextVar("trace", default=None)
@@ -140,6 +151,8 @@ def apply(prim: Prim, *inputs: Value) -> Value:
             blank = np.broadcast_to(np.zeros((), dtype), numbers(shape))
             deferred = _Deferred(dtype, shape, blank, recipe=(prim, inputs))
             return deferred if blank.size > 4 * SMALL else Value(dtype, shape, contents(deferred))
+    if not isinstance(prim, View):
+        limits.check_memory(math.prod(n for n in shape if isinstance(n, int)) * dtype.itemsize)
     with np.errstate(all="ignore"):
         return constant(np.asarray(prim.compute(*arrays), dtype))
 

@@ -131,6 +131,9 @@ static KILN_NOINLINE int kiln_reserve(kiln_context *context, int id, char **star
   struct kiln_block *block = &context->blocks[id];
   if (bytes > block->capacity) {
     const int64_t capacity = bytes + kept; /* a block that is being appended to doubles */
+    int64_t held = capacity;
+    for (int other = 0; other < context->block_count; other++) held += other == id ? 0 : context->blocks[other].capacity;
+    if (context->crew && context->crew->admit) KILN_TRY(context->crew->admit(context, held));
     void *memory = malloc((size_t)capacity + KILN_ALIGNMENT);
     if (!memory) return kiln_no_memory(context, bytes);
     kiln_ask_for_huge_pages(memory, capacity);

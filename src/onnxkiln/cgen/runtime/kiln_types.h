@@ -30,6 +30,7 @@ struct kiln_context;
 struct kiln_crew {
   void (*share)(struct kiln_crew *crew, kiln_kernel *kernel, const kiln_arg *arg, int64_t tasks, int threads);
   int (*poll)(struct kiln_context *context); /* if set, called in long loops: any status ends the run */
+  int (*admit)(struct kiln_context *context, int64_t bytes); /* if set, asked before the heap grows to this */
 };
 
 /* What one run at a time works with. Start with every field zero. */

@@ -12,6 +12,10 @@
 
 $implementation#include "$name.h"
 
+#if KILN_PORTS_OF_$name != $mark
+#error "this harness was made for other inputs or outputs; export it again"
+#endif
+
 enum { INPUTS = ${name}_INPUT_COUNT, PORTS = INPUTS + ${name}_OUTPUT_COUNT, MOST_HEADER_BYTES = 10000 };
 
 static const struct port {

@@ -2,6 +2,10 @@
 
 #include "$name.h"
 
+#if KILN_CODE_OF_$name != $mark
+#error "$name.c and $name.h come from different exports"
+#endif
+
 $code
 /* The entry points. kiln_first may assume what is usual: that no axis is empty, that axes with one name
    have one length. Where that turns out false, KILN_SECOND takes over. */

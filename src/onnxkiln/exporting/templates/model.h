@@ -11,6 +11,11 @@
 
 $types
 $arguments
+
+/* These keep a file that is left from an earlier export from being built with this header. */
+#define KILN_PORTS_OF_$name $ports
+#define KILN_CODE_OF_$name $code
+
 #define ${name}_INPUT_COUNT $input_count
 #define ${name}_OUTPUT_COUNT $output_count
 

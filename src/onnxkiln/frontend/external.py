@@ -1,0 +1,39 @@
+"""External data, which must lie inside the model's folder."""
+
+from pathlib import Path
+
+import onnx
+
+
+def contents(proto: onnx.TensorProto, folder: Path, nbytes: int) -> bytes:
+    """A copy, so that a file that changes later cannot reach into a session."""
+    entries = {entry.key: entry.value for entry in proto.external_data}
+    path, offset = located(folder, entries.get("location", "")), int(entries.get("offset") or 0)
+    if int(entries.get("length") or nbytes) != nbytes:
+        raise ValueError(f"its external data has {entries['length']} bytes, and its shape needs {nbytes}")
+    if not 0 <= offset <= path.stat().st_size - nbytes:
+        raise ValueError(f"{path} is too short to have {nbytes} bytes at offset {offset}")
+    with path.open("rb") as file:
+        file.seek(offset)
+        return file.read(nbytes)
+
+
+def located(folder: Path, location: str) -> Path:
+    """In a Hugging Face cache, the files of a snapshot are links to the folder `blobs` beside it."""
+    try:
+        folder, path = folder.resolve(), (folder / location).resolve()
+    except (
+        RuntimeError,
+        ValueError,
+        TypeError,
+    ) as error:  # a cycle of links, a NUL, or bytes that are no text
+        raise ValueError(f"cannot find the external data {location!r}: {error}") from error
+    blobs = [parent.with_name("blobs") for parent in folder.parents if parent.name == "snapshots"]
+    is_linked = path.parent in blobs and ".." not in Path(location).parts and not Path(location).is_absolute()
+    if not (path.is_relative_to(folder) or is_linked):
+        raise ValueError(
+            f"the external data {location!r} leads to {path}, which is outside the model's folder"
+        )
+    if not path.is_file():
+        raise ValueError(f"the external data {location!r} is missing: there is no file {path}")
+    return path
