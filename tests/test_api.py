@@ -19,7 +19,7 @@ MODULES = ["", ".backend", ".compat", ".eager", ".sklearn"]
 
 
 def own(thing):
-    return getattr(thing, "__module__", "").startswith("onnxkiln")
+    return str(getattr(thing, "__module__", "")).startswith("onnxkiln")
 
 
 def parameters(path, function):
