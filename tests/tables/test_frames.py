@@ -126,6 +126,6 @@ def test_an_output_without_rows_is_refused_and_another_value_may_be_chosen():
 def test_a_missing_library_names_its_extra():
     code = "import sys, onnxkiln; sys.modules['pyarrow'] = None; onnxkiln.score"
     assert (
-        "onnxkiln[tables]"
+        "extra 'tables'"
         in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     )

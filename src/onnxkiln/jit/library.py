@@ -88,12 +88,13 @@ class Library:
         table = np.array([*entries, self.weights.ctypes.data, *counts, 0, *ports], np.uint64)
         function = bridge.kiln_bind(ctypes.py_object((table, self)))
         # At exit a daemon thread may still be running the model.
-        weakref.finalize(function, _close, table).atexit = False
+        weakref.finalize(function, _close, table, code._handle).atexit = False
         return function  # type: ignore[no-any-return]
 
 
-def _close(table: Array) -> None:
+def _close(table: Array, handle: int) -> None:
     _bridge().kiln_close(ctypes.c_void_p(table.ctypes.data))
+    ctypes.CDLL(None).dlclose(ctypes.c_void_p(handle))  # which ctypes never does
 
 
 def dictionaries(keys: tuple[int | str, ...], scores: Array) -> object:

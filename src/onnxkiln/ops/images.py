@@ -29,7 +29,7 @@ def _decode(encoded: Array, channels: int) -> Array:
     try:
         from PIL import Image
     except ImportError as error:
-        raise UnsupportedError("decoding images needs Pillow: pip install 'onnxkiln[images]'") from error
+        raise UnsupportedError("decoding images needs Pillow; install onnxkiln's extra 'images'") from error
     try:
         with Image.open(io.BytesIO(encoded.tobytes()), formats=_FORMATS) as image:
             if image.mode.startswith("I;16"):  # Pillow would clip these to 255 instead of scaling them

@@ -11,4 +11,4 @@ def needs(extra: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        raise UnsupportedError(f"{error}; install it with: pip install 'onnxkiln[{extra}]'") from error
+        raise UnsupportedError(f"{error}; install onnxkiln's extra '{extra}'") from error

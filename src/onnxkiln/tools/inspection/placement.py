@@ -47,7 +47,7 @@ def _in_one_piece(graph: Graph) -> tuple[dict[str, Place], Place] | None:
 class _Unbuilt:
     """Stands for a library that is never called."""
 
-    def bind(self, threads: int) -> None:
+    def bind(self, threads: int, memory_limit: int) -> None:
         pass
 
 
