@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import pkgutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -55,17 +55,15 @@ class InferenceSession(SessionBase):
         provider_options: Sequence[Any] | None = None,
         disabled_optimizers: Any = None,
     ) -> None:
-        if engine is None or isinstance(
-            engine, list | tuple
-        ):  # onnxruntime has provider_options in this place
+        if isinstance(engine, list | tuple | None):  # onnxruntime has provider_options in this place
             engine = "auto"
         if engine not in ENGINES:
             raise InputError(f"the engine is {engine!r}; expected one of {', '.join(map(repr, ENGINES))}")
         options = adopted(sess_options)
         source = Source.of(path_or_bytes if model is None else model, example_inputs, dynamic_shapes)
-        self._open(
-            replace(source, overrides=options._lengths) if options._lengths else source, options, engine
-        )
+        if options._lengths:
+            source = replace(source, overrides=options._lengths)
+        self._open(source, options, engine)
 
     def _open(self, source: Source, options: SessionOptions, engine: str) -> None:
         self._source, self._options, self._engine = source, options, engine
@@ -82,9 +80,7 @@ class InferenceSession(SessionBase):
                 with suppress(ToolchainError):  # an entry only saves time
                     entries.store(source, self._signature, library)
         self._output_names = [port.name for port in self._signature.outputs]
-        self._direct: Callable[[Any], Any] | None = (
-            None if library is None else library.bind(self._threads, self._memory)
-        )
+        self._direct = None if library is None else library.bind(self._threads, self._memory)
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain data, and no code: the process that loads it compiles for its own CPU."""

@@ -29,16 +29,11 @@ def render(choices: Choices, programs: Programs) -> dict[str, bytes]:
         module.include("kiln_pool.h")
     code = module.source()
     weights = Weights.of(module, code, choices.weights)
-    parts = [
-        _header(choices, programs, weights, _mark(code, weights.known)),
-        _source(name, programs, weights, module, code),
-        _wrapper(name, programs),
-    ]
-    texts = (
-        {f"{name}.h": _joined(name, *parts)}
-        if choices.single_header
-        else dict(zip((f"{name}.h", f"{name}.c", f"{name}.hpp"), parts))
-    )
+    header = _header(choices, programs, weights, _mark(code, weights.known))
+    source, wrapper = _source(name, programs, weights, module, code), _wrapper(name, programs)
+    texts = {f"{name}.h": header, f"{name}.c": source, f"{name}.hpp": wrapper}
+    if choices.single_header:
+        texts = {f"{name}.h": _joined(name, header, source, wrapper)}
     files = {file: text.encode() for file, text in texts.items()}
     files |= {} if weights.file is None else {f"{name}.weights": weights.file}
     return files | ({} if main is None else {f"{name}_main.c": main.encode()})
