@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import by_reference, check, model, node, normal
+from support import ENGINES, by_reference, check, model, node, normal, symbolic
 
 import onnxkiln
 from onnxkiln.errors import ModelError, OperandError
@@ -52,6 +52,22 @@ def test_stft_transforms_each_frame(inputs, parts):
     spectra = (np.fft.rfft if parts == 1 else np.fft.fft)(frames * (feeds["w"] if "w" in inputs else 1))
     proto = model([node("STFT", inputs, onesided=2 - parts)], feeds, shapes={"x": ["batch", "time", parts]})
     check(proto, feeds, [parted(spectra)], atol=2e-5)
+
+
+def test_stft_takes_a_real_signal_as_pytorch_exports_it():
+    feeds = {"x": normal(2, 60)}
+    constants = {"step": 5, "w": normal(20), "n": 20}
+    check(
+        model([node("STFT", "x step w n")], feeds, "y", constants, shapes=symbolic(feeds)), feeds, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("n", [20, 400, 512])
+def test_the_first_and_middle_bins_of_a_real_signal_are_exactly_real(n, engine):
+    feeds = {"x": normal(3, n, 1)}
+    session = onnxkiln.InferenceSession(model([node("DFT", "x", onesided=1)], feeds), engine=engine)
+    assert not session.run(None, feeds)[0][:, [0, -1], 1].any()
 
 
 def test_symmetric_windows_are_numpys():

@@ -32,9 +32,13 @@ def _products(rows: Size, columns: Size) -> Tensor:
 
 
 def _roots(powers: Tensor, n: Size, dtype: DType) -> tuple[Tensor, Tensor]:
-    """The parts of exp(-2πi * powers / n). Whole turns are dropped first, while that is exact."""
-    angle = tn.cast(powers % n, FLOAT64) * -math.tau / n
-    return tn.cast(tn.cos(angle), dtype), tn.cast(tn.sin(angle), dtype)
+    """The parts of exp(-2πi * powers / n). Whole turns are dropped first, while that is exact.
+
+    Half a turn is exactly real, or rounding would choose between π and -π for the phase of the last bin.
+    """
+    steps = powers % n
+    angle = tn.cast(steps, FLOAT64) * -math.tau / n
+    return tn.cast(tn.cos(angle), dtype), tn.cast(tn.where(tn.equal(2 * steps, n), 0, tn.sin(angle)), dtype)
 
 
 def _times(x: Tensor, real: Tensor, imaginary: Tensor) -> Tensor:
@@ -178,6 +182,8 @@ def stft(
     *,
     onesided: int = 1,
 ) -> Tensor:
+    if x.rank == 2:  # PyTorch exports a real signal without the axis of parts, and onnxruntime takes it
+        x = tn.unsqueeze(x, 2)
     tn.require(x.rank == 3, "expected a shape [batch, length, 1 or 2], found {}", x.shape)
     tn.require(window is None or window.rank == 1, "the window must be a vector")
     given = [] if window is None else [window.size]
