@@ -38,6 +38,15 @@ def sparse():
     return proto
 
 
+def nested(depth):
+    """Built in place, since protobuf would not copy it either."""
+    proto = model([], X)
+    inner = proto.graph
+    for _ in range(depth):
+        inner = inner.node.add(op_type="If").attribute.add(name="then_branch").g
+    return proto
+
+
 def filled(*shape):
     return model(
         [node("ConstantOfShape", "shape", "c"), node("Add", "c x")], X, constants={"shape": ints(*shape)}
@@ -67,6 +76,7 @@ def endless(outputs, *nodes):
 
 GREEDY = {
     "functions that multiply": (lambda: functions(40, 2), "expand to more than 500,000 nodes"),
+    "deep nesting": (lambda: nested(40), "nests its subgraphs"),
     "a sparse constant": (sparse, "with its zeros"),
     "a product that overflows": (lambda: filled(2**40, 2**40, 2), "too many elements"),
     "a huge constant": (lambda: filled(2**30, 2), "memory_limit is 100000000"),

@@ -30,6 +30,10 @@ def parse(data: bytes, name: str) -> onnx.ModelProto:
     try:
         model = onnx.ModelProto.FromString(data)
     except DecodeError as error:
+        if "MaxDepth" in str(error):
+            raise ModelError(
+                f"{name} nests its subgraphs deeper than protobuf reads, which is about 30"
+            ) from error
         raise ModelError(f"{name} is not an ONNX model, or is cut short: {error}") from error
     if not model.HasField("graph") or not model.ir_version:
         raise ModelError(f"{name} is not an ONNX model: it has no graph")
