@@ -1,202 +1,184 @@
 """Random valid graphs that stress fusion, layouts and placement.
 
-A graph grows one node at a time. Each candidate is run by the NumPy engine on every set of feeds, and
-kept if it works on all of them, so the generator needs no shape rules of its own.
+A graph grows one move at a time. Each is run in NumPy on every set of feeds, and kept if it works on all
+of them and rounding cannot change its result much. So the generator needs no shape rules of its own.
 """
 
+import copy
+import itertools
 import random
 
+import ml_dtypes
 import numpy as np
-from support import graph, model, node, normal, port
+from compiler import rounding
+from compiler.moves import Unfit, control, layers, need, scalars, shapes
+from onnx import helper
+from support import model, normal
 
 import onnxkiln
+from onnxkiln import dtypes, limits
+from onnxkiln.source import read_graph
 
 _LENGTHS = [1, 2, 3, 4, 5, 8, 9, 16, 19]
+_SIZES = [(1, 4), (17, 1), (1, 1), (8, 2), (0, 5), (2, 0), (0, 0), (7, 16)]
+_COMMON = [np.float32] * 5 + [np.float64, np.int32, np.int64, bool]
+_RARE = [
+    np.float16,
+    np.float16,
+    ml_dtypes.bfloat16,
+    np.int8,
+    np.uint8,
+    np.int16,
+    np.uint16,
+    np.uint32,
+    np.uint64,
+]
 _MOST_ELEMENTS = 30_000
+_OPSET = 23
+_MOVES = [*scalars.MOVES, *shapes.MOVES, *layers.MOVES, *control.MOVES]
+_LAYERED = [*_MOVES, *layers.CHAINED * 16, *shapes.CHAINED * 5, *scalars.CHAINED * 8]
 
 
 class Grower:
     def __init__(self, seed, layered=False):
         """A layered graph is mostly products, one after another."""
-        self.layered = layered
         self.random = rng = random.Random(seed)
-        self.dtype = rng.choice([np.float32] * 4 + [np.float64])
+        self.layered, self.depth = layered, 0
+        self.exotic = not layered and rng.random() < 0.4  # onnxruntime has few kernels for the rare types
+        self.types = [np.dtype(each) for each in _COMMON + _RARE * self.exotic]
+        self._numbers, self._noise = itertools.count(), np.random.default_rng(seed)
         declared = [
             rng.choice(["n", "m", *_LENGTHS[:: rng.choice([1, 4])]]) for _ in range(rng.randint(2, 4))
         ]
+        if layered and rng.random() < 0.5:  # a batch, which may run in slices
+            declared = ["n", *("m" if n == "n" else n for n in declared[1:])]
         self.shapes = {"x": declared, "z": [n if rng.random() < 0.7 else 1 for n in declared]}
-        sizes = [{"n": 3, "m": 11}, {"n": 1, "m": 4}, {"n": 17, "m": 1}][: rng.randint(1, 3)]
-        self.feed_sets = [self.feeds(each) for each in sizes]
+        first = rng.choice(self.types[:6] if layered else self.types)
+        types = {"x": first, "z": rng.choice([first, first, rng.choice(self.types)])}
+        sizes = [(rng.choice([3, 7]), 11), *rng.sample(_SIZES, rng.randint(0, 2))]
+        self.feed_sets = [self._feeds(types, n=n, m=m) for n, m in sizes]
         self.nodes, self.constants = [], {}
-        self.values = dict(self.feed_sets[0])
-
-    def feeds(self, sizes):
-        return {
-            name: normal(*(sizes.get(n, n) for n in shape), dtype=self.dtype, seed=seed)
-            for seed, (name, shape) in enumerate(self.shapes.items())
+        self.values = {
+            name: [feeds[name] for feeds in self.feed_sets for _ in rounding.SIGNS] for name in ("z", "x")
         }
+        """For each set of feeds in turn, the value as it is, and with rounding errors of each sign."""
 
-    def model(self, outputs, extra=()):
-        nodes = [*self.nodes, *extra]
-        return model(nodes, self.feed_sets[0], " ".join(outputs), self.constants, shapes=self.shapes)
+    def _feeds(self, types, **sizes):
+        return {x: self.array([sizes.get(n, n) for n in self.shapes[x]], types[x]) for x in self.shapes}
+
+    def array(self, shape, dtype, scale=1):
+        """Integers are mostly small, and now and then at the ends of their type."""
+        numbers = normal(*shape, seed=self.random.randrange(2**32))
+        if dtypes.is_float(dtype):
+            return np.asarray(numbers * scale).astype(dtype)
+        if dtype.kind == "b":
+            return np.asarray(numbers > 0)
+        small = np.asarray(np.rint(3 * (abs(numbers) if dtype.kind == "u" else numbers))).astype(dtype)
+        if self.random.random() < 0.15:
+            small[numbers < -1], small[numbers > 1] = dtypes.limits(dtype)
+        return small
 
     def grow(self, count):
-        moves = [getattr(self, name) for name in dir(self) if name.startswith("move_")]
-        moves += [self.move_binary] * 3 + [self.move_unary, self.move_transpose, self.move_matmul]
-        if self.layered:
-            moves += [self.move_matmul, self.move_convolve, self.move_shrink, self.move_softmax] * 6
-            moves += [self.move_take, self.move_slice, self.move_reshape, self.move_unary] * 3
-        while len(self.values) < count:
-            y = f"v{len(self.values)}"
-            try:
-                nodes = self.random.choice(moves)(self.pick(), y)
-                session = onnxkiln.InferenceSession(self.model([y], nodes), engine="numpy")
-                results = [session.run(None, feeds)[0] for feeds in self.feed_sets]
-            except (onnxkiln.OnnxkilnError, IndexError, ValueError):
-                continue
-            if all(0 < r.size < _MOST_ELEMENTS and r.ndim < 6 and np.abs(r).max() < 1e3 for r in results):
-                self.nodes += nodes
-                self.values[y] = results[0]
-        names = list(self.values)
-        return self.model(
-            [names[-1], *self.random.sample(names, self.random.randint(0, 3 - 2 * self.layered))]
-        )
+        """The model, with about so many values. Most of those that nothing reads are its outputs."""
+        self.extend(count - len(self.values))
+        *names, last = self.values
+        read = set(_reads(self.nodes))
+        unread = [name for name in names[2:] if name not in read]
+        others = self.random.sample(names, self.random.randint(0, 2 - self.layered))
+        self.outputs = list(dict.fromkeys([last, *unread[-4:], *others]))
+        return self._model(self.nodes, self.feed_sets[0], self.outputs, self.shapes)
 
-    def pick(self):
-        names = list(self.values)
-        return self.random.choice(names[-2 + self.layered :] if self.random.random() < 0.7 else names)
+    def tolerances(self, position):
+        """How far each output may be from NumPy's, on one set of feeds."""
+        count = len(rounding.SIGNS)
+        return [rounding.tolerance(*self.values[y][position * count :][:count]) for y in self.outputs]
+
+    def extend(self, count):
+        goal = len(self.values) + count
+        while len(self.values) < goal:
+            y = self.name()
+            try:
+                nodes = self.random.choice(_LAYERED if self.layered else _MOVES)(self, self.pick(), y)
+                self.values[y] = self._results(nodes, y)
+            except (Unfit, onnxkiln.OnnxkilnError):
+                continue
+            self.nodes += nodes
+
+    def inner(self, **params):
+        """A grower for a body, which sees the values so far, and these last."""
+        inner = copy.copy(self)
+        inner.nodes, inner.depth = [], self.depth + 1
+        inner.values = {name: each for name, each in self.values.items() if name not in params} | params
+        return inner
+
+    def _model(self, nodes, feeds, outputs, shapes):
+        constants = {name: self.constants[name] for name in _reads(nodes) if name in self.constants}
+        return model(nodes, feeds, " ".join(outputs), constants, _OPSET, shapes=shapes)
+
+    def _results(self, nodes, y):
+        feeds = {name: self[name] for name in _reads(nodes) if name in self.values}
+        graph, results = read_graph(self._model(nodes, feeds, [y], dict.fromkeys(feeds))), []
+        for start in range(0, len(self.values["x"]), len(rounding.SIGNS)):
+            operands = [[self.values[x][start + i] for x in feeds] for i in range(len(rounding.SIGNS))]
+            with limits.memory(64 * _MOST_ELEMENTS):
+                exact, *others = rounding.outcomes(graph, operands, self._noise.integers(2**32))
+            results += [exact, *others]
+            need(exact.size < _MOST_ELEMENTS and exact.ndim == results[0].ndim < 6)
+            need((results[0].size > 0 or self.random.random() < 0.1) and rounding.is_stable(exact, *others))
+        return results
+
+    def __getitem__(self, name):
+        return self.values[name][0]
+
+    def name(self):
+        return f"v{next(self._numbers)}_"
+
+    def pick(self, like=None):
+        """Mostly a recent value. `like` is one whose type it must have."""
+        names = [x for x in self.values if like is None or self[x].dtype == self[like].dtype]
+        return self.random.choice(names[-2 + self.layered :] if self.chance(0.7) else names)
+
+    def operand(self, x):
+        """A value or a constant of the same type, which may broadcast with it."""
+        if self.chance(0.65):
+            return self.pick(like=x)
+        shape = [n if n and self.chance(0.5) else 1 for n in self.fixed_lengths(x)]
+        return self.weights(x, *shape[self.random.randint(0, 2) :])
+
+    def fixed_lengths(self, x):
+        """None where a length differs between the sets of feeds."""
+        return [n[0] if len(set(n)) == 1 else None for n in zip(*(each.shape for each in self.values[x]))]
 
     def axis(self, x):
-        return self.random.randrange(self.values[x].ndim)
+        need(self[x].ndim > 0)
+        return self.random.randrange(self[x].ndim)
 
     def constant(self, contents, dtype=np.int64):
         self.constants[name := f"c{len(self.constants)}"] = np.asarray(contents, dtype)
         return name
 
-    def weights(self, *shape):
-        return self.constant(normal(*shape, seed=len(self.constants)) * 0.4, self.dtype)
+    def weights(self, like, *shape):
+        need(np.prod(shape) < 4 * _MOST_ELEMENTS)
+        return self.constant(self.array(shape, self[like].dtype, 0.4), None)
+
+    def code(self, dtype):
+        return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
     def numbers(self, count, low, high):
         return [self.random.randint(low, high) for _ in range(count)]
 
-    def move_unary(self, x, y):
-        return [node(self.random.choice(["Relu", "Tanh", "Sigmoid", "Neg", "Erf", "Sin", "LeakyRelu"]), x, y)]
+    def chance(self, probability):
+        return self.random.random() < probability
 
-    def move_binary(self, x, y):
-        shape = [n if self.random.random() < 0.5 else 1 for n in self.values[x].shape]
-        other = (
-            self.pick() if self.random.random() < 0.7 else self.weights(*shape[self.random.randint(0, 2) :])
-        )
-        operands = " ".join(self.random.sample([x, other], 2))
-        return [node(self.random.choice(["Add", "Sub", "Mul", "Max"]), operands, y)]
+    def flag(self):
+        return self.random.randint(0, 1)
 
-    def move_where(self, x, y):
-        other = self.pick()
-        return [node("Less", f"{x} {other}", f"{y}c"), node("Where", f"{y}c {other} {x}", y)]
+    def one_of(self, words):
+        return self.random.choice(words.split())
 
-    def move_transpose(self, x, y):
-        rank = self.values[x].ndim
-        return [node("Transpose", x, y, perm=self.random.sample(range(rank), rank) or None)]
 
-    def move_reshape(self, x, y):
-        shape, axis = self.values[x].shape, self.axis(x)
-        tail = self.random.choice([[-1], [-1, 1], [2, -1], [-1, shape[-1]], [-1, 4]])
-        return [node("Reshape", f"{x} {self.constant([0] * axis + tail)}", y)]
-
-    def move_expand(self, x, y):
-        return [node("Shape", self.pick(), f"{y}s"), node("Expand", f"{x} {y}s", y)]
-
-    def move_slice(self, x, y):
-        spans = [(1, 99, 1), (0, -1, 1), (-1, -99, -1), (0, 99, 2), (0, 8, 1), (-2, 99, 1)]
-        start, end, step = self.random.choice(spans)
-        limits = " ".join(self.constant([n]) for n in (start, end, self.axis(x), step))
-        return [node("Slice", f"{x} {limits}", y)]
-
-    def move_pad(self, x, y):
-        pads = [self.random.choice([0, 0, 0, 1, 2, -1]) for _ in range(2 * self.values[x].ndim)]
-        mode = self.random.choice(["constant", "reflect", "edge", "wrap"])
-        return [node("Pad", f"{x} {self.constant(pads)}", y, mode=mode)]
-
-    def move_concat(self, x, y):
-        return [node("Concat", f"{x} {self.pick()}", y, axis=self.axis(x))]
-
-    def move_reduce(self, x, y):
-        op = self.random.choice(["ReduceSum", "ReduceMax", "ReduceMean", "ReduceL2"])
-        axes = self.constant(sorted({self.axis(x), self.axis(x)}))
-        return [node(op, f"{x} {axes}", y, keepdims=int(self.random.random() < 0.7))]
-
-    def move_softmax(self, x, y):
-        return [node(self.random.choice(["Softmax", "LogSoftmax"]), x, y, axis=self.axis(x))]
-
-    def move_normalize(self, x, y):
-        scale = self.weights(self.values[x].shape[-1])
-        return [node("LayerNormalization", f"{x} {scale}", y, epsilon=0.1)]
-
-    def move_cumulate(self, x, y):
-        return [node("CumSum", f"{x} {self.constant(self.axis(x))}", y)]
-
-    def move_gather(self, x, y):
-        indices = self.numbers(self.random.choice([1, 3, 8]), -2, 1)
-        return [node("Gather", f"{x} {self.constant(indices)}", y, axis=self.axis(x))]
-
-    def move_take(self, x, y):
-        return [node("Gather", f"{x} {self.constant(self.random.choice([0, 0, -1]))}", y, axis=self.axis(x))]
-
-    def move_scatter(self, x, y):
-        rows = self.constant([[n] for n in self.numbers(3, -1, 1)])
-        updates = node("GatherND", f"{self.pick()} {rows}", f"{y}u")
-        return [updates, node("ScatterND", f"{x} {rows} {y}u", y, reduction="add")]
-
-    def move_matmul(self, x, y):
-        if self.random.random() < 0.6:
-            columns = self.random.choice([*_LENGTHS, 70])
-            return [node("MatMul", f"{x} {self.weights(self.values[x].shape[-1], columns)}", y)]
-        other = self.pick()
-        *batch, rows, columns = range(self.values[other].ndim)
-        return [
-            node("Transpose", other, f"{y}t", perm=[*batch, columns, rows]),
-            node("MatMul", f"{x} {y}t", y),
-        ]
-
-    def move_convolve(self, x, y):
-        channels, rank = self.values[x].shape[1], self.values[x].ndim - 2
-        groups = self.random.choice([g for g in (1, 1, 2, channels) if channels % g == 0])
-        features, taps = self.random.choice([1, 3, 8, 17]), self.numbers(rank, 1, 4)
-        op, shape = self.random.choice(
-            [("Conv", (features * groups, channels // groups)), ("ConvTranspose", (channels, features))]
-        )
-        steps = {"strides": self.numbers(rank, 1, 3), "dilations": self.numbers(rank, 1, 2)}
-        pads = self.numbers(2 * rank, 0, 2)
-        return [node(op, f"{x} {self.weights(*shape, *taps)}", y, group=groups, pads=pads, **steps)]
-
-    def move_pool(self, x, y):
-        rank = self.values[x].ndim - 2
-        window = {"kernel_shape": self.numbers(rank, 2, 3), "strides": self.numbers(rank, 1, 2)}
-        op = self.random.choice(["MaxPool", "AveragePool"])
-        return [node(op, x, y, pads=self.numbers(2 * rank, 0, 1), **window)]
-
-    def move_shrink(self, x, y):
-        strides = self.numbers(self.values[x].ndim - 2, 1, 3)
-        taps = [self.random.randint(1, stride) for stride in strides]
-        return [
-            node(self.random.choice(["MaxPool", "AveragePool"]), x, y, kernel_shape=taps, strides=strides)
-        ]
-
-    def move_branch(self, x, y):
-        first = graph(self.move_binary(x, f"{y}a"), outputs=f"{y}a")
-        second = graph(self.random.choice([self.move_unary, self.move_pad])(x, f"{y}b"), outputs=f"{y}b")
-        return [
-            node("ReduceMax", "x", f"{y}m", keepdims=0),
-            node("Greater", f"{y}m {self.constant(2, self.dtype)}", f"{y}c"),
-            node("If", f"{y}c", y, then_branch=first, else_branch=second),
-        ]
-
-    def move_loop(self, x, y):
-        step = self.random.choice(
-            [node("Add", f"{y}s {self.pick()}", f"{y}t"), node("Concat", f"{y}s {x}", f"{y}t", axis=0)]
-        )
-        inputs = [port(f"{y}i", np.int64, []), port(f"{y}c", bool, []), port(f"{y}s")]
-        nodes = [step, node("Tanh", f"{y}t", f"{y}n"), node("ReduceSum", f"{y}n", f"{y}r", keepdims=0)]
-        body = graph(nodes, inputs, f"{y}c {y}n {y}r")
-        outputs = self.random.choice([f"{y} {y}x", f"{y}x {y}"])
-        return [node("Loop", f"{self.constant(self.random.randint(1, 3))} _ {x}", outputs, body=body)]
+def _reads(nodes):
+    for each in nodes:
+        yield from each.input
+        for attribute in each.attribute:
+            yield from _reads(attribute.g.node)

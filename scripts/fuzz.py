@@ -1,0 +1,95 @@
+"""Compare random graphs between the engines, inference, onnxruntime and sanitized exports.
+
+To look into a seed that fails: ONNXKILN_TEST_GRAPHS=7-8 pytest tests/compiler/test_random_graphs.py
+"""
+
+import argparse
+import faulthandler
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+import traceback
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+from queue import SimpleQueue
+
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # each core has a worker already
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+from compiler.trial import trial
+
+from onnxkiln.options import usable_cores
+
+SECONDS_FOR_A_GRAPH = 300
+GRAPHS_FOR_A_WORKER = 500  # a process never unloads a library
+
+
+def attempt(seed, scratch):
+    """In a worker: what the graph was compared with, or the failure as text."""
+    faulthandler.enable()
+    faulthandler.dump_traceback_later(SECONDS_FOR_A_GRAPH, exit=True)
+    os.environ["ONNXKILN_CACHE_DIR"] = str(Path(scratch, "cache"))
+    os.environ["ONNXKILN_CACHE_MB"] = "64"
+    try:
+        with tempfile.TemporaryDirectory(dir=scratch) as folder:
+            return trial(seed, Path(folder))
+    except Exception:
+        return traceback.format_exc(limit=-2, chain=False)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def new_worker():
+    """A pool of one, so that a crash is known to belong to one seed."""
+    return ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), max_tasks_per_child=GRAPHS_FOR_A_WORKER
+    )
+
+
+def outcomes(seeds, jobs):
+    idle = SimpleQueue()
+    for _ in range(jobs):
+        idle.put(new_worker())
+
+    def outcome(seed):
+        worker = idle.get()
+        try:
+            return worker.submit(attempt, seed, scratch).result()
+        except BrokenProcessPool:
+            worker = new_worker()
+            return "the worker crashed, or ran out of time"
+        finally:
+            idle.put(worker)
+
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(jobs) as threads:
+        yield from zip(seeds, threads.map(outcome, seeds))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--graphs", type=int, default=10_000, help="how many")
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--jobs", type=int, default=usable_cores(), help="processes; by default one a core")
+    args = parser.parse_args()
+    totals, failed, start = Counter(), [], time.monotonic()
+    for seed, outcome in outcomes(range(args.first, args.first + args.graphs), args.jobs):
+        if isinstance(outcome, str):
+            failed.append(seed)
+            print(f"seed {seed} failed: {outcome}", flush=True)
+        else:
+            totals += outcome
+        if (done := seed - args.first + 1) % 100 == 0:
+            print(f"{done} of {args.graphs} graphs, {len(failed)} failed", file=sys.stderr)
+    print(f"{args.graphs} graphs in {time.monotonic() - start:.0f} s. The NumPy engine agreed with:")
+    for name in sorted(totals, key=lambda name: (name.startswith("no "), -totals[name])):
+        print(f"{totals[name]:8}  {name}")
+    print("Failing seeds:", *failed or ["none"])
+    return int(bool(failed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,69 @@
+"""Where onnxruntime is no oracle. Each rule looks at one node as it ran, and its docstring is the reason.
+
+The rules are applied before onnxruntime runs, because some of these cases end its process.
+"""
+
+import numpy as np
+from compiler.rounding import Watcher
+
+from onnxkiln import dtypes
+
+_RULES = []
+
+
+def objections(graph, feeds):
+    """The names of the rules that this run meets."""
+    found = set()
+
+    def look(node, inputs, results):
+        found.update(
+            rule.__name__ for ops, rule in _RULES if node.op_type in ops and rule(node, inputs, results[0])
+        )
+        return results
+
+    Watcher(look).on(graph, feeds.values())
+    return sorted(found)
+
+
+def _rule(ops):
+    return lambda function: _RULES.append((ops.split(), function))
+
+
+def _is_whole(x):
+    return not dtypes.is_float(x.dtype) and x.dtype != bool
+
+
+@_rule("Div Mod")
+def undefined_division(node, inputs, y):
+    """ONNX gives no result for these, and the processor traps."""
+    a, b = inputs
+    return _is_whole(y) and ((b == 0).any() or ((a == dtypes.limits(a.dtype)[0]) & (b == -1)).any())
+
+
+@_rule("Cast CastLike")
+def undefined_cast(node, inputs, y):
+    """ONNX gives no result for a float that is out of the integer's range."""
+    x = inputs[0]
+    return dtypes.is_float(x.dtype) and _is_whole(y) and (np.trunc(x.astype(float)) != y.astype(float)).any()
+
+
+@_rule("ReduceSum ReduceProd ReduceMean ReduceL1 ReduceSumSquare")
+def integer_total_in_doubles(node, inputs, y):
+    """It rounds and saturates, where integers here wrap around. ONNX does not say which."""
+    x = np.abs(inputs[0].astype(float))
+    bound = {"ReduceProd": np.maximum(x, 1).prod(), "ReduceSumSquare": (x * x).sum()}.get(
+        node.op_type, x.sum()
+    )
+    return _is_whole(y) and bound > _exact_up_to(y)
+
+
+@_rule("Pow")
+def integer_power_in_doubles(node, inputs, y):
+    """It casts the power of two doubles, which may be rounded, out of range or infinite."""
+    return (
+        _is_whole(y) and not (np.abs(np.power(*(x.astype(float) for x in inputs))) <= _exact_up_to(y)).all()
+    )
+
+
+def _exact_up_to(y):
+    return min(dtypes.limits(y.dtype)[1], 2**53)

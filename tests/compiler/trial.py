@@ -1,0 +1,85 @@
+"""One random graph through every engine, inference, onnxruntime and, for some, a sanitized export."""
+
+from collections import Counter
+from contextlib import nullcontext
+
+import numpy as np
+from compiler import peer
+from compiler.graphs import Grower
+from compiler.shrinking import tiny_blocks
+from exporting.building import SANITIZED, build, run
+from onnxruntime.capi import onnxruntime_pybind11_state as states
+from support import assert_inferred, assert_same, by_onnxruntime
+
+import onnxkiln
+from onnxkiln.source import read_graph
+
+_REFUSALS = (
+    states.Fail,
+    states.InvalidArgument,
+    states.InvalidGraph,
+    states.NotImplemented,
+    states.RuntimeException,
+)
+_SANITIZED_EVERY = 20
+
+
+def grown(seed):
+    grower = Grower(seed, layered=seed % 3 == 2)
+    return grower, grower.grow(6 + seed % 13)
+
+
+def trial(seed, folder):
+    """Raises at a disagreement. Otherwise counts what the graph was compared with, and why not with more."""
+    grower, proto = grown(seed)
+    eager = onnxkiln.InferenceSession(proto, engine="numpy")
+    cases = [
+        (feeds, eager.run(None, feeds), grower.tolerances(i)) for i, feeds in enumerate(grower.feed_sets)
+    ]
+    for feeds, expected, _ in cases:
+        assert_inferred(proto, feeds, expected)
+    with tiny_blocks() if grower.layered else nullcontext():
+        notes = {"inference", _natively(proto, cases)}
+        if seed % _SANITIZED_EVERY == 0:
+            notes.add(_exported(proto, cases, folder))
+    peers = {_by_peer(proto, *case) for case in cases}
+    return Counter(notes | ({"onnxruntime"} & peers or {min(peers)}))
+
+
+def _assert_close(who, actual, expected, tolerances):
+    for position, (found, wanted, tolerance) in enumerate(zip(actual, expected, tolerances, strict=True)):
+        try:
+            assert_same(found, wanted, rtol=0, atol=tolerance)
+        except AssertionError as error:
+            shapes = f"{found.dtype}{found.shape} for {wanted.dtype}{wanted.shape}"
+            raise AssertionError(f"{who} differs from NumPy in output {position}, {shapes}{error}") from error
+
+
+def _natively(proto, cases):
+    session = onnxkiln.InferenceSession(proto, engine="native")
+    for feeds, *wanted in cases:
+        _assert_close("the native engine", session.run(None, feeds), *wanted)
+    return "native"
+
+
+def _exported(proto, cases, folder):
+    feeds, expected, _ = cases[0]
+    if any(x.dtype.kind == "V" for x in [*feeds.values(), *expected]):
+        return "no export: .npy files lack the type"
+    program = build(proto, folder, "-march=native", *SANITIZED, "-O0")
+    for feeds, *wanted in cases:
+        _assert_close("the export", run(program, *feeds.values(), outputs=len(expected)), *wanted)
+    return "sanitized export"
+
+
+def _by_peer(proto, feeds, expected, tolerances):
+    if any(x.dtype.kind == "V" for x in [*feeds.values(), *expected]):
+        return "no onnxruntime: its arrays lack the type"
+    if objections := peer.objections(read_graph(proto), feeds):
+        return f"no onnxruntime: {objections[0].replace('_', ' ')}"
+    try:
+        results = by_onnxruntime(proto, feeds)
+    except _REFUSALS as error:
+        return f"no onnxruntime: it raises {type(error).__name__}"
+    _assert_close("onnxruntime", [np.asarray(y) for y in results], expected, tolerances)
+    return "onnxruntime"
