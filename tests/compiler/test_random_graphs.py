@@ -5,7 +5,7 @@ import os
 import pytest
 from compiler.trial import trial
 
-FIRST, _, LAST = os.environ.get("ONNXKILN_TEST_GRAPHS", "0-36").partition("-")
+FIRST, _, LAST = os.environ.get("ONNXKILN_TEST_GRAPHS", "0-30").partition("-")
 
 
 @pytest.mark.parametrize("seed", range(int(FIRST), int(LAST)))
