@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench fuzz
 
 demo: .venv/.package
 	$(BIN)/python examples/demo.py
@@ -15,6 +15,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+fuzz: .venv/.dev
+	$(BIN)/python scripts/fuzz.py --graphs 10000
 
 bench: .venv/.bench
 	$(BIN)/python benchmarks/networks.py --chart docs/performance.svg

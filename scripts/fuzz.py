@@ -25,7 +25,7 @@ from compiler.trial import trial
 from onnxkiln.options import usable_cores
 
 SECONDS_FOR_A_GRAPH = 300
-GRAPHS_FOR_A_WORKER = 500  # a process never unloads a library
+GRAPHS_FOR_A_WORKER = 500
 
 
 def attempt(seed, scratch):

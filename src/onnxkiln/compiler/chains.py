@@ -50,16 +50,21 @@ class _Grid:
     part: Part = field(default_factory=dict)
     counts: dict[Symbol, Size] = field(default_factory=dict)
     lengths: dict[Symbol, Size] = field(default_factory=dict)
+    steps: list[Size] = field(default_factory=list)
 
     def cut(self, axis: int, whole: Size, step: Size) -> None:
-        count = dims.ceil_div(whole, step)
-        if dims.le(count, 1) == 1:
+        """The last block may be longer by a quarter, rather than have weights read again for so little."""
+        self.steps.append(step)
+        longest = step + step // 4
+        if dims.le(whole, longest) == 1:
             return
+        count = dims.maximum(dims.ceil_div(whole - step // 4, step), dims.minimum(whole, 1))
         counter = Symbol(f"!block{axis:02}", 0, count - 1, opaque=True)
         self.counts[counter], start, length = count, counter.dim * step, step
-        if whole % step != 0:
-            rest = Symbol(f"!length{axis}", 1, step, opaque=True)
-            self.lengths[rest], length = dims.minimum(step, whole - start), rest.dim
+        if not (isinstance(step, int) and whole % step == 0):
+            own = Symbol(f"!length{axis}", 1, dims.minimum(whole, longest), opaque=True)
+            self.lengths[own] = dims.select(dims.lt(counter.dim + 1, count), step, whole - start)
+            length = own.dim
         self.part[axis] = Span(start, length)
 
 
@@ -111,8 +116,8 @@ class _Chain:
             made[node.outputs[0]] = add(node, narrowed, inputs, node.outputs[0])
         body.params, body.results = list(given), [made[self.result]]
         corner = parts.corner_of(self.links[self.end].result, self.result.shape)
-        counts = tuple(sorted(self.grid.counts.items()))
-        prim = Blockwise(counts, tuple(self.grid.lengths.items()), corner, tuple(order))
+        counts, lengths = tuple(sorted(self.grid.counts.items())), tuple(self.grid.lengths.items())
+        prim = Blockwise(counts, lengths, tuple(self.grid.steps), corner, tuple(order))
         self.result.node = Node(prim, tuple(given.values()), (self.result,), self.end.origin, (body,))
         return self.result.node
 
@@ -217,13 +222,14 @@ def _grid(first: Node, rows: Size, *, pools: bool) -> _Grid:
     inner: Size = 1
     for axis in reversed(shared):
         unit = _TILE_ROWS if axis == shared[-1] else 2 if pools and is_product and axis > 0 else 1
-        step = _even_step(shape[axis], dims.maximum(rows // inner, 1), unit)
+        step = _step(shape[axis], dims.maximum(rows // inner, 1), unit)
         grid.cut(axis, shape[axis], step)
-        inner *= step if axis in grid.part else shape[axis]
+        inner *= dims.minimum(step, shape[axis]) if axis in grid.part else shape[axis]
     return grid
 
 
-def _even_step(whole: Size, wanted: Size, unit: int) -> Size:
-    """A multiple of the unit, near the wanted length, that leaves no tiny last block."""
-    count = dims.maximum((whole + wanted // 2) // wanted, 1)
-    return 1 if wanted == unit == 1 else unit * dims.maximum(dims.ceil_div(whole, count * unit), 1)
+def _step(whole: Size, wanted: Size, unit: int) -> Size:
+    """A multiple of the unit near the wanted length. Where lengths are known, blocks are evened out."""
+    if isinstance(whole, int) and isinstance(wanted, int) and whole:
+        wanted = dims.ceil_div(whole, max(round(whole / wanted), 1))
+    return unit * dims.ceil_div(wanted, unit)

@@ -34,7 +34,9 @@ class Blockwise(Prim):
 
     counts: tuple[tuple[Symbol, Size], ...]
     lengths: tuple[tuple[Symbol, Size], ...]
-    """The lengths that are less in the last part, as functions of the counters."""
+    """The lengths that differ in the last part, as functions of the counters."""
+    steps: Shape
+    """The lengths of the other parts."""
     corner: Shape
     """Where the part starts."""
     order: tuple[int, ...]

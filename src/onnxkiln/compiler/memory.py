@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 
 from onnxkiln import dims
 from onnxkiln.compiler.expr import Store
@@ -115,7 +116,7 @@ def give_scratch(blocks: Blocks, result: Storage) -> None:
 
 
 def sliced(program: Program, batch: Symbol) -> Program:
-    """Slices of one length, but for the last. Each reads the weights again, so it must outweigh them."""
+    """Each slice reads the weights again, so its own memory must outweigh them."""
     each = dims.substitute(offsets(program.arena)[-1], {batch: 1, THREADS: 0})
     if each == 0:
         return program
@@ -125,18 +126,21 @@ def sliced(program: Program, batch: Symbol) -> Program:
         for s in storages_of(step)
         if s.kind == "weight"
     }
-    most = dims.maximum((THREADS.dim * _SLICE_BYTES + 2 * sum(weights.values())) // dims.maximum(each, 1), 1)
-    count = dims.maximum(dims.ceil_div(batch.dim, most), 1)
-    return replace(program, batch=(batch, dims.maximum(dims.ceil_div(batch.dim, count), 1)))
+    budget = THREADS.dim * _SLICE_BYTES + 2 * sum(weights.values())
+    return replace(program, batch=(batch, dims.maximum(budget // dims.maximum(each, 1), 1)))
 
 
 def arena_size(program: Program) -> Size:
     total = offsets(program.arena)[-1]
     if program.batch is None:
         return total
-    batch, length = program.batch
-    last = (batch.dim - 1) % length + 1  # blocks are evened out, so a shorter slice may have larger ones
-    return dims.maximum(*(dims.substitute(total, {batch: size}) for size in (length, last)))
+    batch, longest = program.batch
+    lengths = [dims.minimum(batch.dim, longest)]
+    # Where the batch decides how another axis is cut, a short last slice may have the larger blocks.
+    chains = (step for step in all_steps(program.steps) if isinstance(step, Blocks))
+    if any(batch in dims.symbols_of(*chain.steps) for chain in chains):
+        lengths.append((batch.dim - 1) % longest + 1)
+    return reduce(dims.maximum, (dims.substitute(total, {batch: length}) for length in lengths))
 
 
 def offsets(region: Region) -> list[Size]:

@@ -72,7 +72,9 @@ class Blocks:
 
     counts: dict[Symbol, Size]
     lengths: dict[Symbol, Size]
-    """Symbols that are functions of the counters. They are largest in the first block."""
+    """Symbols that are functions of the counters. Each has an upper bound."""
+    steps: Shape
+    """The lengths of all blocks but the last."""
     body: tuple[Nest | Gemm, ...]
     scratch: dict[Storage, Size]
     """The storages that matter within one block, each with the elements that it holds for every thread."""
@@ -82,7 +84,9 @@ class Blocks:
         return tuple(dict.fromkeys(origin for kernel in self.body for origin in kernel.origins))
 
     def largest(self, size: Size) -> Size:
-        return dims.substitute(dims.substitute(size, self.lengths), dict.fromkeys(self.counts, 0))
+        """For a size that grows with a block's lengths, and does not grow with its position."""
+        bounds = {length: length.high for length in self.lengths if length.high is not None}
+        return dims.substitute(size, dict.fromkeys(self.counts, 0) | bounds)
 
 
 @dataclass(frozen=True)
@@ -189,7 +193,7 @@ class Program:
     """An output whose shape depends on data is in an `arena` storage, not in one from the caller."""
     steps: list[Step]
     batch: tuple[Symbol, Size] | None = None
-    """A symbol for the length of first axes that may be taken in slices, and how long those should be."""
+    """A symbol for the length of first axes that may be taken in slices, and the longest slice."""
 
     @property
     def arena(self) -> Region:

@@ -236,7 +236,7 @@ class _Scheduler:
 
         def finish() -> Step:
             kernels = tuple(step for step in _finished(inside) if isinstance(step, Nest | Gemm))
-            blocks = Blocks(dict(prim.counts), dict(prim.lengths), kernels, {})
+            blocks = Blocks(dict(prim.counts), dict(prim.lengths), prim.steps, kernels, {})
             memory.give_scratch(blocks, home.storage)
             return blocks
 
