@@ -82,8 +82,9 @@ def _blamed_on(node: Node) -> Iterator[None]:
     except OnnxkilnError as error:
         error.node = error.node or node.label
         raise
-    except MemoryError as error:
-        failure = OperandError(f"its result does not fit in memory: {error}")
+    except (MemoryError, ZeroDivisionError) as error:  # only lengths are divided as Python's numbers
+        too_large = f"its result does not fit in memory: {error}"
+        failure = OperandError(too_large if isinstance(error, MemoryError) else "it divides by a length of 0")
         failure.node = node.label
         raise failure from error
     finally:

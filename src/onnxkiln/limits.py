@@ -25,7 +25,7 @@ def memory(limit: int) -> Iterator[None]:
 
 def check_memory(nbytes: int) -> None:
     if nbytes > (limit := _MEMORY.get()):
-        raise OperandError(f"a value of {nbytes} bytes does not fit in memory; the memory_limit is {limit}")
+        raise OperandError(f"a value of {nbytes} bytes is too large; the memory_limit is {limit}")
 
 
 @contextmanager

@@ -140,3 +140,12 @@ def test_operands_that_do_not_fit_are_refused(refused, changes, error, message):
     feeds = qkv() | changes
     with pytest.raises(error, match=message):
         onnxkiln.InferenceSession(model([refused], feeds, opset=25), engine="numpy").run(None, feeds)
+
+
+@pytest.mark.parametrize("engine", ["numpy", "native"])
+def test_keys_with_no_heads_are_refused(engine):
+    feeds = {"q": normal(1, 2, 3, 4), "k": normal(1, 0, 3, 4)}
+    with pytest.raises(onnxkiln.OperandError, match=r"\(Attention\).*length of 0"):
+        onnxkiln.InferenceSession(model([node("Attention", "q k k")], feeds, opset=23), engine=engine).run(
+            None, feeds
+        )

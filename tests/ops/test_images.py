@@ -40,5 +40,5 @@ def test_a_stream_that_cannot_be_decoded_gives_an_empty_image(stream):
 def test_without_pillow_the_error_names_the_extra(monkeypatch):
     feeds = {"x": encoded(PIXELS)}
     monkeypatch.setitem(sys.modules, "PIL", None)
-    with pytest.raises(UnsupportedError, match=r"onnxkiln\[images\]"):
+    with pytest.raises(UnsupportedError, match=r"extra 'images'"):
         onnxkiln.InferenceSession(model([node("ImageDecoder", "x")], feeds), engine="numpy").run(None, feeds)

@@ -92,7 +92,8 @@ class _Proof:
             self._insist(set(deciding) <= {_Whole.SHARED} and self._batch not in prim.symbols)
         if isinstance(prim, If | Loop):
             return self._controlled(node, places[1:])
-        if not prim.pure or _Whole.MIXED in places:
+        is_empty = any(0 in x.shape for x in (*node.inputs, *node.outputs))  # which has no strides to follow
+        if not prim.pure or _Whole.MIXED in places or (is_empty and isinstance(prim, Reshape)):
             return [_Whole.MIXED] * len(node.outputs)
         if not any(isinstance(place, _Along) for place in places):
             if (
