@@ -198,6 +198,12 @@ def test_options_that_make_no_comparison_are_refused(options):
         onnxkiln.compare(chain(), X, **options)
 
 
+@pytest.mark.parametrize("threads", [-1, "2", 10**6])
+def test_a_thread_count_that_a_session_refuses_is_refused(threads):
+    with pytest.raises(InputError, match="from 0 to 1024"):
+        onnxkiln.compare(chain(), X, threads=threads)
+
+
 def status(*arguments):
     try:
         main(["compare", *map(str, arguments), "--engine", "numpy"])

@@ -11,7 +11,7 @@ from onnxkiln.engines.stepping import Step
 from onnxkiln.errors import InputError, OnnxkilnError
 from onnxkiln.feeds import checked
 from onnxkiln.frontend.graph import Graph
-from onnxkiln.options import SessionOptions, thread_count
+from onnxkiln.options import SessionOptions, adopted, thread_count
 from onnxkiln.session import ENGINES
 from onnxkiln.source import Model, Source
 from onnxkiln.tools.comparison import values
@@ -37,7 +37,7 @@ def compare(
     """
     against = against or ("numpy" if other is None else engine)
     _check(engine, against, tolerance, alone=other is None)
-    threads = thread_count(SessionOptions(intra_op_num_threads=threads))
+    threads = thread_count(adopted(SessionOptions(intra_op_num_threads=threads)))
     source = Source.of(model)
     given = checked(feeds, source.graph.inputs, source.graph.overridable)
     if other is None:
