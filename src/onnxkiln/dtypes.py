@@ -204,6 +204,11 @@ def unbox(array: Array) -> object:
     return array["content"][()]
 
 
+def unboxed(result: object) -> object:
+    """A model's result as users get it, whether or not it travelled in a box."""
+    return unbox(result) if isinstance(result, np.ndarray) and result.dtype == BOXED else result
+
+
 def is_boxed(kind: Type) -> bool:
     """Whether values of this type travel as `BOXED` scalars."""
     return isinstance(kind, MapType) or (isinstance(kind, SequenceType) and is_boxed(kind.element))

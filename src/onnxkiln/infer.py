@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnxkiln import dtypes
-from onnxkiln.dims import Shape, Symbol, Undecidable
+from onnxkiln import dims, dtypes
+from onnxkiln.dims import Shape, Size, Symbol, Undecidable
 from onnxkiln.dtypes import BOXED, Port, Type
 from onnxkiln.errors import InputError, OnnxkilnError, UnsupportedError
 from onnxkiln.frontend.graph import Graph, Node
@@ -35,6 +35,12 @@ class Facts(Walker):
     primitives: list[tuple[str, list[primitive.Node] | None]] = field(default_factory=list)
     """For each node of the main graph, its label and what it was traced to, if it could be."""
     block: Block = field(default_factory=Block)
+
+    def bytes_of(self, name: str) -> Size | None:
+        shape, kind = self.shapes.get(name), self.types.get(name)
+        if shape is None or not isinstance(kind, np.dtype) or kind.hasobject:
+            return None
+        return dims.product(shape) * kind.itemsize
 
     def run(self, graph: Graph, inputs: Sequence[Item], outer: Scope | None = None) -> list[Item]:
         results = super().run(graph, inputs, outer)

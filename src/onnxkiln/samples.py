@@ -21,7 +21,7 @@ def made_up(
     A named length is that of the given inputs. Other free axes get `lengths`: one for a first axis, and one
     for the rest. Integers are 0 or 1, since they are most often indices or masks. Strings are from `words`.
     """
-    known = {
+    known: dict[str, int] = {
         label: length
         for port in ports
         for label, length in zip(port.shape or (), getattr(given.get(port.name), "shape", ()))
@@ -30,13 +30,9 @@ def made_up(
 
     def length(axis: int, declared: int | str | None) -> int:
         usual = lengths[min(axis, 1)]
-        return (
-            known.setdefault(declared, usual)
-            if isinstance(declared, str)
-            else usual
-            if declared is None
-            else declared
-        )
+        if isinstance(declared, str):
+            return known.setdefault(declared, usual)
+        return usual if declared is None else declared
 
     generator = np.random.default_rng(seed)
     missing = (port for port in ports if port.name not in given and not isinstance(port.type, OptionalType))

@@ -137,7 +137,7 @@ class InferenceSession(SessionBase):
         plan = self._plan(tuple(names), overridden)
         with limits.memory(self._memory):
             results = plan(inputs)
-        return [dtypes.unbox(y) if getattr(y, "dtype", None) == dtypes.BOXED else y for y in results]
+        return [dtypes.unboxed(y) for y in results]
 
     def _plan(self, outputs: tuple[str, ...], overridden: tuple[str, ...]) -> Run:
         from onnxkiln.engines.eager import Interpreter

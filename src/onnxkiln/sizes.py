@@ -18,7 +18,7 @@ from onnxkiln.engines.tracing import Stuck, declared_form, trace
 from onnxkiln.errors import OperandError
 from onnxkiln.flops import flops_by_node, total
 from onnxkiln.frontend.graph import Graph
-from onnxkiln.infer import Facts, infer, with_overrides
+from onnxkiln.infer import infer, with_overrides
 from onnxkiln.inference import InputShapes, Sizes
 from onnxkiln.target import this_machine
 from onnxkiln.tensor.trace import deferring_weights
@@ -45,20 +45,13 @@ def sizes(graph: Graph, overrides: InputShapes | None) -> Sizes:
         return dims.substitute(size, {symbol: Symbol(symbol.name).dim for symbol in symbols if symbol.low})
 
     return Sizes(
-        value_bytes={name: public(_value_bytes(facts, name)) for name in facts.shapes},
+        value_bytes={name: public(facts.bytes_of(name)) for name in facts.shapes},
         scratch_bytes={label: public(size) for label, size in scratch.items()},
         node_flops={label: public(count) for label, count in flops.items()},
         flops=public(total(flops.values())),
         weight_bytes=_held_bytes(graph),
         peak_bytes=public(peak),
     )
-
-
-def _value_bytes(facts: Facts, name: str) -> Size | None:
-    shape, kind = facts.shapes[name], facts.types[name]
-    if shape is None or not isinstance(kind, np.dtype) or kind.hasobject:
-        return None
-    return dims.product(shape) * kind.itemsize
 
 
 def _held_bytes(holder: object) -> int:

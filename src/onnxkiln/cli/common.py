@@ -11,9 +11,14 @@ import click
 import onnxkiln
 from onnxkiln.cli import inputs
 from onnxkiln.session import ENGINES
+from onnxkiln.writing import printable
 
 PATH = click.Path(path_type=Path, readable=False)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+engine_option = click.option("--engine", type=click.Choice(ENGINES), default="auto", show_default=True)
+threads_option = click.option(
+    "--threads", type=click.IntRange(0, 1024), default=0, metavar="N", help="0 for one on each core."
+)
 
 _OPTIONS = [
     click.argument("model", type=PATH),
@@ -31,10 +36,8 @@ _OPTIONS = [
     click.option(
         "--seed", type=click.IntRange(min=0), metavar="N", help="The seed for --random; 0 by default."
     ),
-    click.option("--engine", type=click.Choice(ENGINES), default="auto", show_default=True),
-    click.option(
-        "--threads", type=click.IntRange(0, 1024), default=0, metavar="N", help="0 for one on each core."
-    ),
+    engine_option,
+    threads_option,
 ]
 
 
@@ -61,8 +64,7 @@ def opened(
 
 
 def one_line(text: str) -> str:
-    """Names from a model may hold line breaks, or a terminal's control codes."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in " ".join(text.splitlines()))
+    return printable(" ".join(text.splitlines()))
 
 
 def echo(text: object) -> None:

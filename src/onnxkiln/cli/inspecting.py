@@ -1,7 +1,5 @@
 """`onnxkiln inspect`."""
 
-import os
-import tempfile
 from pathlib import Path
 
 import click
@@ -9,10 +7,10 @@ import click
 from onnxkiln import samples
 from onnxkiln.cli import inputs
 from onnxkiln.cli.common import PATH, echo, echo_json, json_option
-from onnxkiln.errors import InputError
 from onnxkiln.fixing import with_lengths
 from onnxkiln.source import Source
 from onnxkiln.tools.inspection import inspect
+from onnxkiln.writing import drafted
 
 
 @click.command("inspect")
@@ -75,10 +73,6 @@ def _deliver(text: str, target: str) -> None:
     if target == "-":
         click.echo(text.encode(), nl=False)
         return
-    try:
-        with tempfile.TemporaryDirectory(prefix=".onnxkiln-", dir=Path(target).parent) as scratch:
-            (draft := Path(scratch, "draft")).write_bytes(text.encode())
-            os.replace(draft, target)
-    except OSError as error:
-        raise InputError(f"cannot write {target}: {error.strerror}") from error
+    with drafted(target) as draft:
+        draft.write_bytes(text.encode())
     click.echo(f"wrote {target}", err=True)

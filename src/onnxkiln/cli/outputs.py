@@ -1,8 +1,6 @@
 """Results of `onnxkiln run`: summed up in a line, or saved without pickling."""
 
-import os
 import reprlib
-import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,6 +11,7 @@ import numpy as np
 from onnxkiln import dtypes
 from onnxkiln.dtypes import Array
 from onnxkiln.errors import InputError
+from onnxkiln.writing import drafted
 
 _MOST_SHOWN = 10
 
@@ -39,15 +38,10 @@ def save(path: Path, results: Mapping[str, Any]) -> None:
         if "\0" in key or key in arrays:
             raise InputError(f"{key!r} cannot name an array in {path}; choose outputs with --output-name")
         arrays[key] = array
-    try:
-        with tempfile.TemporaryDirectory(prefix=".onnxkiln-", dir=path.parent) as scratch:
-            with zipfile.ZipFile(draft := Path(scratch, "draft"), "w") as archive:
-                for key, array in arrays.items():
-                    with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
-                        np.lib.format.write_array(member, array, allow_pickle=False)
-            os.replace(draft, path)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from error
+    with drafted(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        for key, array in arrays.items():
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
 
 
 def _arrays(name: str, value: Any) -> Iterator[tuple[str, Array]]:

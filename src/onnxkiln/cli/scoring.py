@@ -7,8 +7,7 @@ from typing import Any
 import click
 
 import onnxkiln
-from onnxkiln.cli.common import PATH, echo_json, json_option, one_line
-from onnxkiln.session import ENGINES
+from onnxkiln.cli.common import PATH, echo_json, engine_option, json_option, one_line, threads_option
 
 
 @click.command("score")
@@ -29,10 +28,8 @@ from onnxkiln.session import ENGINES
 @click.option(
     "--skip-rows", type=click.IntRange(min=0), default=0, metavar="N", help="Lines above the header."
 )
-@click.option("--engine", type=click.Choice(ENGINES), default="auto", show_default=True)
-@click.option(
-    "--threads", type=click.IntRange(0, 1024), default=0, metavar="N", help="0 for one on each core."
-)
+@engine_option
+@threads_option
 @json_option
 def command(
     model: Path,

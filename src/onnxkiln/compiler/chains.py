@@ -31,16 +31,12 @@ _TILE_ROWS = 6
 
 def cut_into_blocks(root: Block) -> None:
     finder = _Finder(root)
-    chains = {block: list(finder.chains(block)) for block in _blocks(root)}
+    chains = {block: list(finder.chains(block)) for block in root.all_blocks()}
     layouts = Layouts(root) if any(chains.values()) else None
     for block, found in chains.items():
         taken = {node for chain in found for node in chain.links}
         ends = {chain.end: chain.as_node(layouts.order(chain.result)) for chain in found if layouts}
         block.nodes = [ends.get(node, node) for node in block.nodes if node in ends or node not in taken]
-
-
-def _blocks(root: Block) -> list[Block]:
-    return [root, *(block for node in root.walk() for block in node.blocks)]
 
 
 @dataclass
@@ -125,8 +121,9 @@ class _Chain:
 class _Finder:
     def __init__(self, root: Block) -> None:
         self._nodes = list(root.walk())
-        self._owners = {node: block for block in _blocks(root) for node in block.nodes}
-        self._results = {value for block in _blocks(root) for value in block.results}
+        blocks = root.all_blocks()
+        self._owners = {node: block for block in blocks for node in block.nodes}
+        self._results = {value for block in blocks for value in block.results}
         self._taken: set[Node] = set()
         self._readers: defaultdict[Value, set[int]] = defaultdict(set)
         for time, node in enumerate(self._nodes):

@@ -16,7 +16,7 @@ class Placement:
     def __init__(self, root: Block) -> None:
         self.layouts = Layouts(root)
         self.homes: dict[Value, Home] = {}
-        blocks = [root, *(block for node in root.walk() for block in node.blocks)]
+        blocks = root.all_blocks()
         self.owners = {node: block for block in blocks for node in block.nodes}
         self._times = {node: time for time, node in enumerate(root.walk())}
         self._births = {symbol: time for node, time in self._times.items() for symbol in node.prim.defines}

@@ -29,8 +29,9 @@ def render(choices: Choices, programs: Programs) -> dict[str, bytes]:
         module.include("kiln_pool.h")
     code = module.source()
     weights = Weights.of(module, code, choices.weights)
-    header = _header(choices, programs, weights, _mark(code, weights.known))
-    source, wrapper = _source(name, programs, weights, module, code), _wrapper(name, programs)
+    mark = _mark(code, weights.known)
+    header = _header(choices, programs, weights, mark)
+    source, wrapper = _source(name, programs, weights, module, code, mark), _wrapper(name, programs)
     texts = {f"{name}.h": header, f"{name}.c": source, f"{name}.hpp": wrapper}
     if choices.single_header:
         texts = {f"{name}.h": _joined(name, header, source, wrapper)}
@@ -51,10 +52,10 @@ def _joined(name: str, header: str, source: str, wrapper: str) -> str:
     return _filled("single.h", name=name, header=header, source=source, wrapper=wrapper)
 
 
-def _header(choices: Choices, programs: Programs, weights: Weights, code: str) -> str:
+def _header(choices: Choices, programs: Programs, weights: Weights, mark: str) -> str:
     return _filled(
         "model.h",
-        code=code,
+        code=mark,
         ports=_mark(_ports(programs)),
         name=choices.name,
         types=runtime_file("kiln_types.h"),
@@ -68,13 +69,13 @@ def _header(choices: Choices, programs: Programs, weights: Weights, code: str) -
     )
 
 
-def _source(name: str, programs: Programs, weights: Weights, module: Module, code: str) -> str:
+def _source(name: str, programs: Programs, weights: Weights, module: Module, code: str, mark: str) -> str:
     blocks = [module.heap_block(Storage("growing", y.dtype)) for y in programs.outputs]
     text = _filled(
         "model.c",
         name=name,
         code=code,
-        mark=_mark(code, weights.known),
+        mark=mark,
         second="kiln_refuse" if programs.second is None else "kiln_second",
         may_turn_back=int(programs.may_turn_back),
         ports=_rows(

@@ -62,7 +62,8 @@ def load(source: Source) -> tuple[Signature, Library] | None:
     try:
         folder, key = cache.folder(), _key(source)
         record = json.loads(text := (folder / f"{key}.json").read_text())
-        weights = _weights(folder / f"{cache.key(key, text)}.bin", record["weights"])
+        weights_file = folder / f"{cache.key(key, text)}.bin"
+        weights = _weights(weights_file, record["weights"])
         if (
             zlib.crc32(weights.data) != record["checksum"]
             or not cache.is_intact(folder / record["library"])
@@ -72,9 +73,7 @@ def load(source: Source) -> tuple[Signature, Library] | None:
         sockets = ([Socket(n, dtypes.BY_NAME[t], rank) for n, t, rank in side] for side in record["sockets"])
         inputs, outputs, overridable = ([_port(*port) for port in ports] for ports in record["ports"])
         signature = Signature(inputs, outputs, overridable, record["metadata"])
-        upkeep.mark_used(
-            folder / f"{key}.json", folder / f"{cache.key(key, text)}.bin", folder / record["library"]
-        )
+        upkeep.mark_used(folder / f"{key}.json", weights_file, folder / record["library"])
         source.pinned.update(record["external"])
         return signature, Library(folder / record["library"], weights, *sockets)
     except (OSError, ValueError, TypeError, KeyError, OnnxkilnError):

@@ -106,6 +106,10 @@ class Block:
             for block in node.blocks:
                 yield from block.walk()
 
+    def all_blocks(self) -> list[Block]:
+        """This one, and those inside it at any depth."""
+        return [self, *(block for node in self.walk() for block in node.blocks)]
+
 
 def numbers(sizes: Shape) -> tuple[int, ...]:
     return tuple(map(int, sizes))

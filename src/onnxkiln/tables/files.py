@@ -1,7 +1,5 @@
 """From file to file. This thread reads and writes, while another, or a cluster, runs the model."""
 
-import os
-import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +18,7 @@ from onnxkiln.tables.extras import needs
 from onnxkiln.tables.frames import header_of
 from onnxkiln.tables.job import Job, Plan
 from onnxkiln.tables.predictor import Predictor
+from onnxkiln.writing import drafted
 
 Workers = tuple[Callable[[Any], Any], Callable[[], int]]
 """A function from feeds to a future of the results, and one for how many may be under way."""
@@ -137,15 +136,11 @@ def _grouped(tables: Iterable[Any]) -> Iterator[Any]:
 
 @contextmanager
 def _writer(path: Path, schema: Any) -> Iterator[Any]:
-    """The file takes its name only when it is complete."""
     try:
-        with tempfile.TemporaryDirectory(prefix=".onnxkiln-", dir=path.parent) as scratch:
-            draft = os.path.join(scratch, "draft")
-            with _encoder(draft, path.suffix.lower(), schema) as writer:
-                yield writer
-            os.replace(draft, path)
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from error
+        with drafted(path) as draft, _encoder(str(draft), path.suffix.lower(), schema) as writer:
+            yield writer
+    except pa.ArrowException as error:
+        raise InputError(f"cannot write {path}: {error}") from error
 
 
 def _encoder(path: str, suffix: str, schema: Any) -> Any:

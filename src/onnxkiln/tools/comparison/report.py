@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from onnxkiln.writing import printable
+
 
 @dataclass(frozen=True)
 class Value:
@@ -40,7 +42,7 @@ class Comparison:
         return asdict(self, dict_factory=lambda pairs: {k: None if v == math.inf else v for k, v in pairs})
 
     def __str__(self) -> str:
-        return "\n".join("".join(c if c.isprintable() else repr(c)[1:-1] for c in x) for x in self._lines())
+        return "\n".join(map(printable, self._lines()))
 
     def _lines(self) -> Iterator[str]:
         width = min(max((len(value.name) for value in self.values), default=0), 40)

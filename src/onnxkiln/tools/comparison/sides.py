@@ -94,9 +94,7 @@ def _may_draw(node: Node) -> bool:
 
 
 def _named(names: Sequence[str], values: Sequence[Any]) -> dict[str, Any]:
-    return {
-        n: dtypes.unbox(y) if getattr(y, "dtype", None) == dtypes.BOXED else y for n, y in zip(names, values)
-    }
+    return dict(zip(names, map(dtypes.unboxed, values)))
 
 
 class Widened(Side):

@@ -101,7 +101,7 @@ class Liveness:
             self.after[node.label] = outside + sum(alive.values())
 
     def _bytes(self, name: str) -> int:
-        size = evaluated(self.subject.bytes_of(name), self.lengths)
+        size = evaluated(self.subject.facts.bytes_of(name), self.lengths)
         if size is None and (size := self._measured.get(name)) is None:
             self.uncounted.add(name)
         return size or 0

@@ -142,7 +142,7 @@ def described(subject: Subject, name: str) -> ValueReport:
         "name": name,
         "type": subject.type_name(name),
         "shape": None if shape is None else [n if isinstance(n, int) else str(n) for n in shape],
-        "bytes": _figure(subject.bytes_of(name)),
+        "bytes": _figure(subject.facts.bytes_of(name)),
     }
 
 

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxkiln import dims, dtypes
-from onnxkiln.dims import Size
+from onnxkiln import dtypes
 from onnxkiln.dtypes import Port
 from onnxkiln.engines.profiler import native_profile
 from onnxkiln.errors import InputError
@@ -59,12 +58,6 @@ class Subject:
     def type_name(self, name: str) -> str | None:
         kind = self.facts.types.get(name)
         return None if kind is None else "string" if _is_string(kind) else str(kind)
-
-    def bytes_of(self, name: str) -> Size | None:
-        shape, kind = self.facts.shapes.get(name), self.facts.types.get(name)
-        if shape is None or not isinstance(kind, np.dtype) or kind.hasobject:
-            return None
-        return dims.product(shape) * kind.itemsize
 
 
 def bodies(node: Node) -> dict[str, Graph]:

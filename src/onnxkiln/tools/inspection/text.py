@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from onnxkiln.tools.inspection.placement import Engine
 from onnxkiln.tools.inspection.report import Figure, GraphReport, NodeReport, Report, ValueReport
+from onnxkiln.writing import printable
 
 _NAME, _SHAPE, _FIGURE, _FORMULA = 40, 44, 32, 70
 """The most characters for each."""
@@ -24,11 +25,6 @@ def render(report: Report) -> str:
     ports += [["output", y["name"], typed(y)] for y in report["outputs"]]
     lines = [f"{report['name']}, opsets: {opsets}", *_aligned(ports), "", *_table(report), ""]
     return "\n".join(map(printable, [*lines, *_aligned(totals(report)), *_exceptions(report)]))
-
-
-def printable(text: str) -> str:
-    """Names from a model may hold line breaks, or a terminal's control codes."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def typed(value: ValueReport) -> str:
