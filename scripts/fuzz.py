@@ -26,14 +26,14 @@ from onnxkiln.options import usable_cores
 
 SECONDS_FOR_A_GRAPH = 300
 GRAPHS_FOR_A_WORKER = 500
+GRAPHS_FOR_A_CACHE = 50  # each write to a cache lists all of it
 
 
-def attempt(seed, scratch):
+def attempt(seed, scratch, caches):
     """In a worker: what the graph was compared with, or the failure as text."""
     faulthandler.enable()
     faulthandler.dump_traceback_later(SECONDS_FOR_A_GRAPH, exit=True)
-    os.environ["ONNXKILN_CACHE_DIR"] = str(Path(scratch, "cache"))
-    os.environ["ONNXKILN_CACHE_MB"] = "64"
+    os.environ["ONNXKILN_CACHE_DIR"] = str(Path(caches, f"cache-{seed // GRAPHS_FOR_A_CACHE}"))
     try:
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
             return trial(seed, Path(folder))
@@ -50,7 +50,7 @@ def new_worker():
     )
 
 
-def outcomes(seeds, jobs):
+def outcomes(seeds, jobs, caches):
     idle = SimpleQueue()
     for _ in range(jobs):
         idle.put(new_worker())
@@ -58,7 +58,7 @@ def outcomes(seeds, jobs):
     def outcome(seed):
         worker = idle.get()
         try:
-            return worker.submit(attempt, seed, scratch).result()
+            return worker.submit(attempt, seed, scratch, caches or scratch).result()
         except BrokenProcessPool:
             worker = new_worker()
             return "the worker crashed, or ran out of time"
@@ -74,9 +74,12 @@ def main():
     parser.add_argument("--graphs", type=int, default=10_000, help="how many")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--jobs", type=int, default=usable_cores(), help="processes; by default one a core")
+    parser.add_argument(
+        "--keep", type=Path, help="a folder for libraries, so that a rerun compiles only new C"
+    )
     args = parser.parse_args()
     totals, failed, start = Counter(), [], time.monotonic()
-    for seed, outcome in outcomes(range(args.first, args.first + args.graphs), args.jobs):
+    for seed, outcome in outcomes(range(args.first, args.first + args.graphs), args.jobs, args.keep):
         if isinstance(outcome, str):
             failed.append(seed)
             print(f"seed {seed} failed: {outcome}", flush=True)
