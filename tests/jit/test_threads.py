@@ -1,7 +1,13 @@
+import ctypes
 import multiprocessing
+import os
+import platform
+import re
+import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from support import model, node, normal
@@ -39,16 +45,46 @@ def test_python_threads_share_a_session():
     assert results == [bits(session, batch) for batch in batches]
 
 
+def holds_in_a_fork(claim):
+    child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(not claim()), daemon=True)
+    child.start()
+    child.join(60)
+    return child.exitcode == 0
+
+
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_session_survives_a_fork():
     session = open_session(3)
     expected = bits(session)
-    child = multiprocessing.get_context("fork").Process(
-        target=lambda: sys.exit(bits(session) != expected), daemon=True
-    )
-    child.start()
-    child.join(60)
-    assert child.exitcode == 0
+    assert holds_in_a_fork(lambda: bits(session) == expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_workers_leave_signals_to_the_programs_own_threads():
+    """In a fork, no other library has threads."""
+    session = open_session(3)
+
+    def claim():
+        bits(session)
+        workers = [task for task in Path("/proc/self/task").iterdir() if task.name != str(os.getpid())]
+        masks = [int(re.search(r"SigBlk:\s*(\w+)", (w / "status").read_text())[1], 16) for w in workers]
+        blocked = [mask >> (signal.SIGTERM - 1) & 1 for mask in masks]
+        return blocked == [1, 1] and signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [])
+
+    assert holds_in_a_fork(claim)
+
+
+def test_workers_round_as_the_calling_thread_does():
+    one, three = open_session(1), open_session(3)
+    nearest, libm = bits(three), ctypes.CDLL("libm.so.6")
+    libm.fesetround({"x86_64": 0xC00, "aarch64": 0xC00000}[platform.machine()])  # towards zero
+    try:
+        expected, found = bits(one), [bits(three) for _ in range(3)]
+    finally:
+        libm.fesetround(0)
+    assert expected != nearest
+    assert found == [expected] * 3
+    assert bits(three) == nearest
 
 
 def test_other_python_threads_run_during_a_call():

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 #include <sched.h>
+#include <signal.h>
 #include <stdatomic.h>
 
 #define KILN_SPINS 8000
@@ -17,6 +18,7 @@ struct kiln_pool {
   _Alignas(64) kiln_kernel *kernel;
   const kiln_arg *arg;
   int64_t tasks, shares;
+  uint64_t float_mode;
   /* Each thread starts on its own share of the pieces, whose inputs it most likely made itself.
      The first is the caller. */
   struct kiln_member {
@@ -38,6 +40,27 @@ static inline void kiln_pause(void) {
 #endif
 }
 
+/* The direction of rounding, and whether subnormal numbers are flushed to zero. Each thread has its own.
+   <fenv.h> would take hundreds of cycles for each piece. */
+static inline uint64_t kiln_float_mode(void) {
+  uint64_t mode = 0;
+#if defined(__SSE__)
+  mode = __builtin_ia32_stmxcsr() & ~0x3Fu; /* the low bits only record exceptions */
+#elif defined(__aarch64__)
+  __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+#endif
+  return mode;
+}
+
+static inline void kiln_adopt_float_mode(uint64_t mode) {
+  if (mode == kiln_float_mode()) return;
+#if defined(__SSE__)
+  __builtin_ia32_ldmxcsr((unsigned)mode);
+#elif defined(__aarch64__)
+  __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory");
+#endif
+}
+
 static void kiln_work(struct kiln_pool *pool, int thread) {
   long left = atomic_load(&pool->unclaimed);
   while (left > 0) {
@@ -48,6 +71,7 @@ static void kiln_work(struct kiln_pool *pool, int thread) {
       share = (share + 1) % pool->shares;
     piece += share * KILN_PIECES_PER_THREAD;
     const int64_t first = tasks * piece / pieces, last = tasks * (piece + 1) / pieces;
+    kiln_adopt_float_mode(pool->float_mode);
     if (first < last) pool->kernel(pool->arg, first, last);
     atomic_fetch_sub(&pool->unfinished, 1);
     left = atomic_load(&pool->unclaimed);
@@ -79,6 +103,22 @@ static void *kiln_worker(void *member) {
   return NULL;
 }
 
+/* A worker inherits a mask that leaves signals to the program's own threads, which may be waiting for them. */
+static int kiln_start_worker(struct kiln_member *member, const pthread_attr_t *attributes) {
+#if defined(SIG_SETMASK) && defined(SIGBUS) /* ISO C mode hides masks, unless -pthread is given */
+  static const int faults[] = {SIGBUS, SIGFPE, SIGILL, SIGSEGV}; /* POSIX leaves blocking these undefined */
+  sigset_t blocked, before;
+  sigfillset(&blocked);
+  for (size_t i = 0; i < sizeof faults / sizeof *faults; i++) sigdelset(&blocked, faults[i]);
+  pthread_sigmask(SIG_SETMASK, &blocked, &before);
+  const int error = pthread_create(&member->thread, attributes, kiln_worker, member);
+  pthread_sigmask(SIG_SETMASK, &before, NULL);
+  return error;
+#else
+  return pthread_create(&member->thread, attributes, kiln_worker, member);
+#endif
+}
+
 static void kiln_hire(struct kiln_pool *pool, int count) {
   pthread_attr_t attributes;
   pthread_attr_init(&attributes);
@@ -86,7 +126,7 @@ static void kiln_hire(struct kiln_pool *pool, int count) {
   for (; pool->members < count; pool->members++) {
     struct kiln_member *member = &pool->member[pool->members];
     member->pool = pool;
-    if (pthread_create(&member->thread, &attributes, kiln_worker, member)) break;
+    if (kiln_start_worker(member, &attributes)) break;
   }
   pthread_attr_destroy(&attributes);
 }
@@ -107,7 +147,7 @@ static void kiln_share(struct kiln_crew *crew, kiln_kernel *kernel, const kiln_a
   }
   const int shares = threads < KILN_MOST_THREADS ? threads : KILN_MOST_THREADS;
   if (pool->members < shares) kiln_hire(pool, shares);
-  pool->kernel = kernel, pool->arg = arg;
+  pool->kernel = kernel, pool->arg = arg, pool->float_mode = kiln_float_mode();
   pool->tasks = tasks, pool->shares = shares;
   for (int share = 0; share < shares; share++) atomic_store(&pool->member[share].taken, 0);
   atomic_store(&pool->wanted, shares);
