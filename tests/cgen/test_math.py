@@ -1,10 +1,11 @@
 """The vector functions keep the error bounds that kiln_math.h states."""
 
 import math
+import platform
 
 import numpy as np
 import pytest
-from support import model, node
+from support import model, node, program
 
 import onnxkiln
 
@@ -47,6 +48,20 @@ def test_special_values_come_out_exactly(op):
     np.testing.assert_array_equal(np.delete(found, 5), np.delete(expected, 5))
     numbers = ~np.isnan(expected)
     assert np.array_equal(np.signbit(found[numbers]), np.signbit(expected[numbers]))
+
+
+@pytest.mark.parametrize("flag", ["-funsafe-math-optimizations", "-mfpmath=387"])
+def test_gcc_flags_that_would_break_them_are_refused(monkeypatch, flag):
+    if flag.startswith("-m") and platform.machine() != "x86_64":
+        pytest.skip("only x86 has the flag")
+    monkeypatch.setenv("ONNXKILN_CC", f"{program('gcc')} {flag}")
+    with pytest.raises(onnxkiln.ToolchainError, match="would give wrong results"):
+        run("Exp", np.float32([0.3]))
+
+
+def test_clang_may_not_regroup_their_sums(monkeypatch):
+    monkeypatch.setenv("ONNXKILN_CC", f"{program('clang')} -fassociative-math -fno-signed-zeros")
+    np.testing.assert_allclose(run("Exp", np.float32([0.3])), [math.exp(0.3)], rtol=1e-6)
 
 
 def test_a_long_sum_does_not_drift():

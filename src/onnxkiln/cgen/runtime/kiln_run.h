@@ -19,10 +19,15 @@
 #pragma GCC diagnostic ignored "-Warray-bounds"
 #endif
 
-#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__
-#error "-ffast-math would give wrong results: the kernels rely on exact rounding, NaN and infinity"
+#if defined(__FAST_MATH__) || defined(__ASSOCIATIVE_MATH__) || __FINITE_MATH_ONLY__
+#error "-ffast-math and its parts would give wrong results: the kernels rely on exact rounding, NaN and infinity"
+#elif __FLT_EVAL_METHOD__ == 2
+#error "the x87's extra precision would give wrong results: build with -msse2 -mfpmath=sse"
 #elif __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "the weights are little-endian"
+#endif
+#if defined(__clang__) && __clang_major__ >= 13 /* no macro tells whether it may regroup sums */
+#pragma clang fp reassociate(off)
 #endif
 
 #define KILN_INLINE static inline __attribute__((always_inline))
