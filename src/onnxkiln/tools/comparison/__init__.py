@@ -1,12 +1,12 @@
 """Run a model in two ways, or two models, and find where they part."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from onnxkiln import dtypes
+from onnxkiln.differences import TOLERANCE, check_tolerance
 from onnxkiln.engines.stepping import Step
 from onnxkiln.errors import InputError, OnnxkilnError
 from onnxkiln.feeds import checked
@@ -26,7 +26,7 @@ def compare(
     *,
     engine: str = "auto",
     against: str | None = None,
-    tolerance: float = 1e-3,
+    tolerance: float = TOLERANCE,
     threads: int = 0,
 ) -> Comparison:
     """Run `model` in `engine`, and measure each of its values against a reference.
@@ -36,34 +36,26 @@ def compare(
     The outputs agree if no error is above `tolerance` times the largest magnitude in the reference's value.
     """
     against = against or ("numpy" if other is None else engine)
-    _check(engine, against, tolerance, alone=other is None)
+    _check_sides(engine, against, alone=other is None)
+    check_tolerance(tolerance)
     threads = thread_count(adopted(SessionOptions(intra_op_num_threads=threads)))
     source = Source.of(model)
     given = checked(feeds, source.graph.inputs, source.graph.overridable)
     if other is None:
-        return _compared(
-            SIDES[engine](engine, source, given, threads),
-            SIDES[against](against, source, given, threads),
-            tolerance,
-        )
-    second = Source.of(other)
-    return _compared(
-        SIDES[engine](f"the first model ({engine})", source, given, threads),
-        SIDES[against](
-            f"the second model ({against})", second, _refed(feeds, source.graph, second.graph), threads
-        ),
-        tolerance,
-    )
+        names, second, refed = (engine, against), source, given
+    else:
+        names, second = (f"the first model ({engine})", f"the second model ({against})"), Source.of(other)
+        refed = _refed(feeds, source.graph, second.graph)
+    tested = SIDES[engine](names[0], source, given, threads)
+    return _compared(tested, SIDES[against](names[1], second, refed, threads), tolerance)
 
 
-def _check(engine: str, against: str, tolerance: float, *, alone: bool) -> None:
+def _check_sides(engine: str, against: str, *, alone: bool) -> None:
     for name, value, allowed in (("engine", engine, ENGINES), ("against", against, tuple(SIDES))):
         if value not in allowed:
             raise InputError(f"{name} is {value!r}; expected one of {', '.join(map(repr, allowed))}")
     if alone and engine == against:
         raise InputError(f"both sides are the same model in {engine}; compare against something else")
-    if not isinstance(tolerance, int | float | np.floating) or not 0 <= tolerance < math.inf:
-        raise InputError(f"the tolerance is {tolerance!r}; expected a finite number that is not negative")
 
 
 def _paired(what: str, ours: Sequence[str], theirs: Sequence[str]) -> dict[str, str]:

@@ -1,7 +1,5 @@
 """The ways of running a model that can be compared."""
 
-import importlib
-import importlib.util
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,18 +14,11 @@ from onnxkiln.engines.native import Native, Settings
 from onnxkiln.engines.stepping import Step
 from onnxkiln.errors import UnsupportedError
 from onnxkiln.frontend import editing, widening
-from onnxkiln.frontend.graph import Graph, Node
+from onnxkiln.frontend.graph import Graph
 from onnxkiln.interpret import Walker
 from onnxkiln.source import Source
-
-_RANDOM = {
-    "Bernoulli",
-    "Multinomial",
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-}
+from onnxkiln.tools import peer
+from onnxkiln.tools.randomness import may_draw
 
 
 @dataclass
@@ -76,21 +67,11 @@ class Side:
                 name: self._repeatable(value, seeds) if isinstance(value, Graph) else value
                 for name, value in node.attributes.items()
             }
-            if _may_draw(node) and "seed" not in attributes:
+            if may_draw(node) and "seed" not in attributes:
                 attributes["seed"] = float(next(seeds))
                 self.remarks.append("Random operators draw the same numbers on both sides.")
             nodes.append(replace(node, attributes=attributes))
         return replace(graph, nodes=tuple(nodes))
-
-
-def _may_draw(node: Node) -> bool:
-    if node.domain or node.op_type != "Dropout":
-        return not node.domain and node.op_type in _RANDOM
-    if node.operator is not None and node.operator.since < 7 and not node.attributes.get("is_test"):
-        raise UnsupportedError(
-            f"{node.label} is random and takes no seed; convert the model to opset 12 or later"
-        )
-    return any(node.inputs[2:])
 
 
 def _named(names: Sequence[str], values: Sequence[Any]) -> dict[str, Any]:
@@ -154,27 +135,15 @@ class Mixed(Compiled):
 
 class Peer(_Opaque):
     def _values(self, names: Sequence[str]) -> dict[str, Any]:
-        if importlib.util.find_spec("onnxruntime") is None:
-            raise UnsupportedError("onnxruntime is not installed; add it with `pip install onnxruntime`")
-        onnxruntime = importlib.import_module("onnxruntime")
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = self.threads, 4
-        if self.source.folder is not None:
-            key = "session.model_external_initializers_file_folder_path"
-            options.add_session_config_entry(key, str(self.source.folder))
         model = editing.edited(self.source.data, self._draws, names)
-        feeds = _named(list(self.feeds), list(self.feeds.values()))
-        try:
-            session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-            values = session.run(None, {name: x for name, x in feeds.items() if x is not None})
-        except Exception as error:
-            raise UnsupportedError(f"onnxruntime cannot run this: {error}") from error
+        feeds = {name: dtypes.unboxed(x) for name, x in self.feeds.items() if x is not None}
+        session, values = peer.tried(model, self.source.folder, feeds, self.threads)
         return {output.name: value for output, value in zip(session.get_outputs(), values)}
 
     @cached_property
     def _draws(self) -> Mapping[str, Array]:
         """No seed gives both runtimes the same numbers, so ours go into the model as constants."""
-        random = {node.label: node for node in self.graph.all_nodes() if _may_draw(node)}
+        random = {node.label: node for node in self.graph.all_nodes() if may_draw(node)}
         draws: dict[str, Array] = {}
         for step in self.trace() if random else ():
             node = random.get(step.label)

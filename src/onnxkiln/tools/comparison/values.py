@@ -7,12 +7,10 @@ from typing import Any
 import numpy as np
 
 from onnxkiln import dtypes
-from onnxkiln.differences import Difference, difference
+from onnxkiln.differences import EQUAL, Difference, difference
 from onnxkiln.engines.stepping import Step
 from onnxkiln.tools.comparison.report import Value
 from onnxkiln.tools.comparison.sides import Side
-
-_EQUAL = Difference(0, "they are equal")
 
 
 def gap(found: Any, expected: Any) -> Difference:
@@ -26,10 +24,10 @@ def gap(found: Any, expected: Any) -> Difference:
     if isinstance(found, list) and isinstance(expected, list):
         if len(found) != len(expected):
             return Difference(math.inf, f"it has {len(found)} elements and not {len(expected)}")
-        at, worst = max(enumerate(map(gap, found, expected)), key=lambda p: p[1].error, default=(0, _EQUAL))
-        return Difference(worst.error, f"in element {at}, {worst}") if worst.error else _EQUAL
+        at, worst = max(enumerate(map(gap, found, expected)), key=lambda p: p[1].error, default=(0, EQUAL))
+        return Difference(worst.error, f"in element {at}, {worst}") if worst.error else EQUAL
     if found is None and expected is None:
-        return _EQUAL
+        return EQUAL
     return Difference(math.inf, f"it is {type(found).__name__} and not {type(expected).__name__}")
 
 

@@ -73,10 +73,8 @@ def assumed_lengths(graph: Graph) -> dict[str, int]:
 
 
 def evaluated(size: Size | None, lengths: Mapping[str, int]) -> int | None:
-    try:
-        value = size if size is None or isinstance(size, int) else size.evaluate(lengths)
-    except ZeroDivisionError:  # the assumed lengths need not suit the model
-        return None
+    """None for a negative result too: the assumed lengths need not suit the model."""
+    value = size if size is None or isinstance(size, int) else size.evaluate(lengths)
     return None if value is None or value < 0 else value
 
 

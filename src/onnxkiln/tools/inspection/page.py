@@ -12,10 +12,8 @@ _SCRIPTS = ("model.js", "layout.js", "view.js", "chart.js", "panel.js", "main.js
 
 
 def render(report: Report) -> str:
-    # With no `<` in it, no name can end the element that holds the data.
-    data = json.dumps({**report, "totals": text.totals(report)}, separators=(",", ":")).replace(
-        "<", r"\u003c"
-    )
+    data = json.dumps({**report, "totals": text.totals(report)}, separators=(",", ":"))
+    data = data.replace("<", r"\u003c")  # so that no name can end the element that holds the data
     script = "\n".join(map(_asset, _SCRIPTS))
     return Template(_asset("page.html")).substitute(style=_asset("page.css"), script=script, data=data)
 

@@ -20,6 +20,7 @@ from onnxkiln.infer import Facts, infer
 from onnxkiln.options import thread_count
 from onnxkiln.profiles import Profile
 from onnxkiln.source import Source
+from onnxkiln.tools.randomness import has_random_operator
 
 
 @dataclass(frozen=True)
@@ -43,16 +44,15 @@ class Subject:
         graph = replace(graph, inputs=tuple(_sized(port, given.get(port.name)) for port in graph.inputs))
         running = declared.pruned([port.name for port in declared.outputs], given)
         inputs = None if feeds is None else [given[port.name] for port in running.inputs]
+        facts, threads = infer(graph), thread_count(None)
         return Subject(
             name=source.path.name if source.path else "model",
             running=running,
             graph=graph,
-            facts=infer(graph),
+            facts=facts,
             constants=frozenset(_constants(graph, ())),
             inputs=inputs,
-            profile=None
-            if inputs is None
-            else native_profile(running, inputs, thread_count(None), strict=False),
+            profile=None if inputs is None else native_profile(running, inputs, threads, strict=False),
         )
 
     def type_name(self, name: str) -> str | None:
@@ -101,8 +101,7 @@ def _constants(graph: Graph, outer: Collection[str]) -> set[Node]:
     for node in graph.nodes:
         for body in node.subgraphs:
             nodes |= _constants(body, known)
-        random = node.op_type.startswith("Random") or node.op_type in ("Bernoulli", "Multinomial", "Dropout")
-        if known.issuperset(node.reads) and not random and not bodies(node):
+        if known.issuperset(node.reads) and not has_random_operator(node) and not bodies(node):
             known.update(node.outputs)
             nodes.add(node)
     return nodes
