@@ -1,15 +1,17 @@
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
-from support import ML, assert_same, model, node, normal, port
+from support import ML, assert_same, model, node, normal, package, port
 
 import onnxkiln
 from onnxkiln.cli import main
+from onnxkiln.frontend import reader
 
 A, B = normal(2, 3), normal(2, 3, seed=1)
 
@@ -136,6 +138,37 @@ def test_compile_lists_what_it_writes(capsys):
     main(["compile", "net.onnx", "-o", "c", "--harness"])
     assert capsys.readouterr().out.split() == ["c/net.h", "c/net.c", "c/net.hpp", "c/net_main.c"]
     assert "net_run" in Path("c/net.c").read_text()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "run net.onnx --random --engine numpy",
+        "compare net.onnx --random --engine numpy --against float64",
+        "compile net.onnx -o c --constant a=a.npy",
+    ],
+)
+def test_a_command_parses_its_model_once(monkeypatch, line):
+    monkeypatch.setattr(reader, "parse", parse := Mock(wraps=reader.parse))
+    main(line.split())
+    assert parse.call_count == 1
+
+
+def test_bench_times_onnxruntime_on_a_model_with_external_data(capsys):
+    package("onnxruntime")
+    proto = model([node("MatMul", "a w")], {"a": A}, constants={"w": normal(3, 500)})
+    Path("models").mkdir()
+    onnx.save(proto, "models/wide.onnx", save_as_external_data=True, location="wide.data")
+    main(["bench", "models/wide.onnx", "--random", "--engine", "numpy", "--seconds", "0"])
+    _, *rows = capsys.readouterr().out.splitlines()
+    assert [row.split()[0] for row in rows] == ["onnxkiln", "onnxruntime"]
+    assert "cannot" not in rows[1]
+
+
+def test_bench_says_when_there_is_no_onnxruntime(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    main(["bench", "net.onnx", "--random", "--engine", "numpy", "--seconds", "0"])
+    assert capsys.readouterr().out.splitlines()[-1].startswith("onnxruntime is not installed")
 
 
 def test_the_module_is_a_command():

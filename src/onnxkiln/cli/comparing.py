@@ -6,13 +6,15 @@ from typing import Any
 
 import click
 
-from onnxkiln.cli.common import PATH, echo, echo_json, json_option, opened, running
+from onnxkiln.cli.common import PATH, echo, echo_json, json_option
+from onnxkiln.cli.trial import Trial, trial_options
+from onnxkiln.differences import TOLERANCE
 from onnxkiln.tools.comparison import compare
 from onnxkiln.tools.comparison.sides import SIDES
 
 
 @click.command("compare")
-@running
+@trial_options
 @click.argument("other", type=PATH, required=False)
 @click.option(
     "--against",
@@ -22,27 +24,26 @@ from onnxkiln.tools.comparison.sides import SIDES
 @click.option(
     "--tolerance",
     type=float,
-    default=1e-3,
+    default=TOLERANCE,
     show_default=True,
     help="The error allowed, as a share of each value's largest magnitude.",
 )
 @json_option
-def command(
-    other: Path | None, against: str | None, tolerance: float, as_json: bool, engine: str, **options: Any
-) -> None:
+def command(other: Path | None, against: str | None, tolerance: float, as_json: bool, **options: Any) -> None:
     """Compare MODEL with OTHER, or with itself run another way.
 
     The exit status is 0 if the outputs agree, 2 if they differ, and 1 after a failure.
     """
-    _, feeds = opened(engine="numpy", **options)
+    trial = Trial(**options)
+    feeds = trial.feeds([port.name for port in trial.source.graph.inputs])
     comparison = compare(
-        options["model"],
+        trial.source,
         feeds,
         other,
-        engine=engine,
+        engine=trial.engine,
         against=against,
         tolerance=tolerance,
-        threads=options["threads"],
+        threads=trial.threads,
     )
     if as_json:
         echo_json(comparison.to_dict())

@@ -8,7 +8,7 @@ import click
 
 import onnxkiln
 from onnxkiln.cli import inputs
-from onnxkiln.cli.common import PATH
+from onnxkiln.cli.common import PATH, dim_option, input_option
 from onnxkiln.exporting.choices import LANGUAGES, LIBRARIES, MOST_THREADS, WEIGHTS
 from onnxkiln.source import Source
 
@@ -19,7 +19,7 @@ from onnxkiln.source import Source
 @click.option("--to", type=click.Choice(LANGUAGES), default="c", help="python is for reading and debugging.")
 @click.option("--name", help="The prefix of files and functions; by default the model file's name.")
 @click.option("--harness", is_flag=True, help="Add a program that runs the model on .npy files.")
-@click.option("--dim", "dims", multiple=True, metavar="NAME=N", help="Fix a length. Repeatable.")
+@dim_option("Fix a length. Repeatable.")
 @click.option("--constant", "constants", multiple=True, metavar="NAME=FILE", help="Fix an input. Repeatable.")
 @click.option("--target", help="A kind of CPU, such as avx512, or a platform, such as aarch64-linux-gnu.")
 @click.option(
@@ -31,9 +31,7 @@ from onnxkiln.source import Source
 )
 @click.option("--threads", type=click.IntRange(1, MOST_THREADS), default=1, metavar="N", help="For each run.")
 @click.option("--verify", is_flag=True, help="Build the export, and compare it with the NumPy engine.")
-@click.option(
-    "--input", "files", multiple=True, metavar="[NAME=]FILE", help="For --verify; others are made up."
-)
+@input_option("For --verify; others are made up.")
 @click.option(
     "--tolerance", type=float, metavar="X", help="For --verify: of the largest value; 0.001 by default."
 )
@@ -49,13 +47,13 @@ def command(
     """Export MODEL as standalone C and C++, or as a Python module."""
     if not verify and (files or options["tolerance"] is not None):
         raise click.UsageError("--input and --tolerance have no effect without --verify")
-    names = [port.name for port in Source.of(model).graph.inputs] if constants or files else []
+    source = Source.of(model)
+    names = [port.name for port in source.graph.inputs]
     fixed = inputs.from_files(constants, names)
     feeds = inputs.from_files(files, [name for name in names if name not in fixed])
     lengths = inputs.lengths(dims)
-    for path in onnxkiln.export(
-        model, output, dims=lengths, constants=fixed, verify=verify and feeds, **options
-    ):
+    paths = onnxkiln.export(source, output, dims=lengths, constants=fixed, verify=verify and feeds, **options)
+    for path in paths:
         click.echo(path)
     if verify:
         click.echo("verified against the NumPy engine", err=True)

@@ -4,10 +4,8 @@ from pathlib import Path
 
 import click
 
-from onnxkiln import samples
 from onnxkiln.cli import inputs
-from onnxkiln.cli.common import PATH, echo, echo_json, json_option
-from onnxkiln.fixing import with_lengths
+from onnxkiln.cli.common import PATH, dim_option, echo, echo_json, input_option, json_option
 from onnxkiln.source import Source
 from onnxkiln.tools.inspection import inspect
 from onnxkiln.writing import drafted
@@ -15,7 +13,7 @@ from onnxkiln.writing import drafted
 
 @click.command("inspect")
 @click.argument("model", type=PATH)
-@click.option("--dim", "dims", multiple=True, metavar="NAME=N", help="A dimension's length. Repeatable.")
+@dim_option("A dimension's length. Repeatable.")
 @json_option
 @click.option(
     "--html",
@@ -25,13 +23,7 @@ from onnxkiln.writing import drafted
     help="Save an offline page; by default under the model's name, in the current folder.",
 )
 @click.option("--dot", is_flag=False, flag_value="-", metavar="[FILE]", help="Print or save Graphviz's DOT.")
-@click.option(
-    "--input",
-    "files",
-    multiple=True,
-    metavar="[NAME=]FILE",
-    help="Time each node on this .npy, .npz or ONNX .pb file. Repeatable.",
-)
+@input_option("Time each node on this .npy, .npz or ONNX .pb file. Repeatable.")
 @click.option("--random", is_flag=True, help="Time each node, making up the inputs that are not given.")
 def command(
     model: Path,
@@ -47,9 +39,8 @@ def command(
     _check_targets(model, [target for target in ("-" if as_json else None, html, dot) if target is not None])
     source, lengths, feeds = Source.of(model), inputs.lengths(dims), None
     if files or random:
-        ports = with_lengths(source.graph, lengths).inputs
-        feeds = inputs.from_files(files, [port.name for port in ports])
-        feeds |= samples.made_up(ports, feeds) if random else {}
+        feeds = inputs.from_files(files, [port.name for port in source.graph.inputs])
+        feeds |= inputs.made_up(source, feeds, dims, seed=0) if random else {}
     found = inspect(source, dims=lengths, feeds=feeds)
     if html is not None:
         _deliver(found.to_html(), html)

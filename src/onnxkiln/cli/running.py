@@ -7,18 +7,21 @@ from typing import Any
 import click
 
 from onnxkiln.cli import outputs, timing
-from onnxkiln.cli.common import PATH, echo, one_line, opened, running
+from onnxkiln.cli.common import PATH, echo, one_line
+from onnxkiln.cli.trial import Trial, trial_options
+from onnxkiln.errors import UnsupportedError
+from onnxkiln.tools import peer
 
 
 @click.command("run")
-@running
+@trial_options
 @click.option("-o", "--output", type=PATH, metavar="FILE.npz", help="Save the outputs, instead of a summary.")
 @click.option("--output-name", "names", multiple=True, metavar="NAME", help="A value to compute. Repeatable.")
 def run(output: Path | None, names: tuple[str, ...], **options: Any) -> None:
     """Run MODEL once."""
     if output is not None and output.suffix != ".npz":
         raise click.UsageError(f"the output file is {output}; expected a name that ends in .npz")
-    session, feeds = opened(**options)
+    session, feeds = Trial(**options).opened()
     wanted = list(names) or [y.name for y in session.get_outputs()]
     results = dict(zip(wanted, session.run(wanted, feeds)))
     if output is not None:
@@ -29,11 +32,11 @@ def run(output: Path | None, names: tuple[str, ...], **options: Any) -> None:
 
 
 @click.command("profile")
-@running
+@trial_options
 @click.option("--trace", type=PATH, metavar="FILE.json", help="Also save a trace for Perfetto or Chrome.")
 def profile(trace: Path | None, **options: Any) -> None:
     """Show the time that each kernel of MODEL takes."""
-    session, feeds = opened(**options)
+    session, feeds = Trial(**options).opened()
     measured = session.profile(feeds)
     echo(measured)
     if trace is not None:
@@ -41,14 +44,19 @@ def profile(trace: Path | None, **options: Any) -> None:
 
 
 @click.command("bench")
-@running
+@trial_options
 @click.option("--seconds", type=click.FloatRange(0, 3600), default=1, help="For each engine; 1 by default.")
 def bench(seconds: float, **options: Any) -> None:
     """Measure MODEL's latency, beside onnxruntime's if that is installed."""
-    session, feeds = opened(**options)
+    trial = Trial(**options)
+    session, feeds = trial.opened()
     session.run(None, feeds)
     runs: dict[str, Callable[[], object]] = {"onnxkiln": lambda: session.run(None, feeds)}
-    peer = timing.peer(options["model"], feeds, options["threads"])
-    lines = timing.table(runs if isinstance(peer, str) else {**runs, "onnxruntime": peer}, seconds)
-    for line in (*lines, *([peer] if isinstance(peer, str) else [])):
+    remarks = []
+    try:
+        theirs, _ = peer.tried(trial.source.data, trial.source.folder, feeds, trial.threads)
+        runs["onnxruntime"] = lambda: theirs.run(None, feeds)
+    except UnsupportedError as error:
+        remarks.append(str(error))
+    for line in (*timing.table(runs, seconds), *remarks):
         click.echo(one_line(line))

@@ -42,7 +42,8 @@ def command(
     **options: Any,
 ) -> None:
     """Run MODEL on each row of DATA, a Parquet or CSV file."""
-    score, start = onnxkiln.score, time.perf_counter()
+    score = onnxkiln.score  # which imports Arrow, before the clock starts
+    start = time.perf_counter()
     settings = onnxkiln.SessionOptions(intra_op_num_threads=threads)
     session = onnxkiln.InferenceSession(model, settings, engine=engine)
     rows = score(session, data, output, delimiter="\t" if delimiter == r"\t" else delimiter, **options)

@@ -1,31 +1,12 @@
 """Measurements for `onnxkiln bench`."""
 
-import importlib
-import importlib.util
 import time
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 _TURNS = 5
 _SETTLE_SECONDS = 0.03  # lets the other engine's spinning threads go to sleep
-
-
-def peer(model: Path, feeds: Mapping[str, Any], threads: int) -> Callable[[], object] | str:
-    """A run in onnxruntime, to be timed beside ours, or the reason that there is none."""
-    if importlib.util.find_spec("onnxruntime") is None:
-        return "onnxruntime is not installed"
-    onnxruntime = importlib.import_module("onnxruntime")
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 4
-    try:
-        session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-        session.run(None, feeds)
-    except Exception as error:
-        return f"onnxruntime cannot run this: {error}"
-    return lambda: session.run(None, feeds)
 
 
 def table(runs: Mapping[str, Callable[[], object]], seconds: float) -> Iterator[str]:
