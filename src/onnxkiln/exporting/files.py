@@ -70,7 +70,9 @@ def _header(choices: Choices, programs: Programs, weights: Weights, mark: str) -
 
 
 def _source(name: str, programs: Programs, weights: Weights, module: Module, code: str, mark: str) -> str:
-    blocks = [module.heap_block(Storage("growing", y.dtype)) for y in programs.outputs]
+    ports = [(len(x.shape), x.dtype.itemsize, 0) for x in programs.inputs]
+    for y in programs.outputs:
+        ports.append((len(y.shape), y.dtype.itemsize, module.heap_block(Storage("growing", y.dtype))))
     text = _filled(
         "model.c",
         name=name,
@@ -78,10 +80,7 @@ def _source(name: str, programs: Programs, weights: Weights, module: Module, cod
         mark=mark,
         second="kiln_refuse" if programs.second is None else "kiln_second",
         may_turn_back=int(programs.may_turn_back),
-        ports=_rows(
-            (len(x.shape), x.dtype.itemsize, block)
-            for x, block in zip([*programs.inputs, *programs.outputs], [0] * len(programs.inputs) + blocks)
-        ),
+        ports=_rows(ports),
         pool_block=module.heap_block(Storage("growing", dtypes.UINT8)),
         known=weights.initializer(),
         checksum=f"{weights.checksum:#x}",

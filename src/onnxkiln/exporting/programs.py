@@ -9,17 +9,16 @@ from onnxkiln.compiler.program import Program, Step, Verify, all_steps
 from onnxkiln.compiler.schedule import compile_block
 from onnxkiln.dims import Undecidable
 from onnxkiln.dtypes import INT64, STRING, DType, Port
-from onnxkiln.engines.tracing import MOST_AXES, Form, Stuck, declared_form, needs_host, trace
-from onnxkiln.errors import OperandError, UnsupportedError
+from onnxkiln.engines.tracing import MOST_AXES, Form, Stuck, Traced, declared_form, needs_host, trace
+from onnxkiln.errors import OnnxkilnError, OperandError, UnsupportedError
 from onnxkiln.exporting import strings
+from onnxkiln.exporting.refusals import maker, on_host, refusal
 from onnxkiln.exporting.strings import Strings
 from onnxkiln.frontend.graph import Graph
 from onnxkiln.prims.control import Guard
 from onnxkiln.prims.graph import Block, Value
 from onnxkiln.target import Target
 from onnxkiln.tensor.trace import NeedsValue
-
-_OR_SESSION = "or run the model with InferenceSession"
 
 
 @dataclass(frozen=True)
@@ -69,12 +68,7 @@ def compiled(whole: Graph, target: Target) -> Programs:
         (block, texts), optimistic = _traced(graph, forms, optimistic=True), True
     except OperandError:  # which is raised again, unless an assumption was to blame
         (block, texts), optimistic = _traced(graph, forms, optimistic=False), False
-    inputs = [
-        Argument(
-            port.name, INT64 if form.dtype == STRING else form.dtype, port.shape or (), form.dtype == STRING
-        )
-        for port, form in zip(graph.inputs, forms)
-    ]
+    inputs = list(map(_input, graph.inputs, forms))
     outputs = [_output(port, value, texts) for port, value in zip(whole.outputs, block.results)]
     programs = Programs(inputs, outputs, target, compile_block(block, target), None, texts.table)
     assumes = optimistic and (programs.has_free_axes or _has_guard(programs.first.steps))
@@ -95,6 +89,11 @@ def _has_guard(steps: list[Step]) -> bool:
     return any(isinstance(step, Verify) and isinstance(step.test, Guard) for step in all_steps(steps))
 
 
+def _input(port: Port, form: Form) -> Argument:
+    is_text = form.dtype == STRING
+    return Argument(port.name, INT64 if is_text else form.dtype, port.shape or (), is_text)
+
+
 def _output(port: Port, value: Value, texts: Strings) -> Argument:
     """The declared shape is only a hint, so nothing but names is taken from it."""
     declared = port.shape if port.shape and len(port.shape) == len(value.shape) else [None] * len(value.shape)
@@ -110,39 +109,38 @@ def _form(port: Port, graph: Graph) -> Form:
     reader = next((node.label for node in graph.nodes if port.name in node.reads), None)
     if port.type is None or isinstance(port.type, np.dtype):
         missing = "type" if port.type is None else "rank"
-        raise _refusal(reader, f"the input '{port.name}' has no declared {missing}", "declare it")
+        raise refusal(reader, f"the input '{port.name}' has no declared {missing}", "declare it")
     kind = dtypes.describe(port.type)
-    raise _refusal(reader, f"the input '{port.name}' is a {kind}", "feed tensors of numbers instead")
+    raise refusal(reader, f"the input '{port.name}' is a {kind}", "feed tensors of numbers instead")
 
 
 def _traced(graph: Graph, forms: list[Form], *, optimistic: bool) -> tuple[Block, Strings]:
     try:
         traced = trace(graph, forms, optimistic=optimistic)
     except Stuck as stuck:
-        cause, way_out = stuck.cause, "replace the node"
-        if isinstance(cause, NeedsValue):
-            way_out = "make that value an initializer, as --constant does"
-        elif isinstance(cause, Undecidable):
-            way_out = "fix the inputs' lengths with --dim, or the node's settings with --constant"
-        raise _refusal(cause.node, cause.args[0], way_out) from None
-    for origin, reason in strings.obstacles(traced):
-        raise _refusal(origin, reason, "cut it off the graph")
+        raise refusal(stuck.cause.node, stuck.cause.args[0], _way_out(stuck.cause)) from None
+    strings.check_indexable(traced)
     texts = strings.as_indices(traced)
-    for node in filter(needs_host, traced.block.walk()):
-        raise _refusal(node.origin, "it works on strings, maps or images in Python", "cut it off the graph")
-    values = iter(traced.block.results)
-    for port, nesting in zip(graph.outputs, traced.results):
-        maker = next((node.label for node in graph.nodes if port.name in node.outputs), None)
-        if nesting is not True or not dtypes.is_numeric((value := next(values)).dtype):
-            reason = f"the output '{port.name}' is not a tensor of numbers"
-            raise _refusal(maker, reason, "make the graph end in tensors")
-        if len(value.shape) > MOST_AXES:
-            raise _refusal(maker, f"the output '{port.name}' has more than {MOST_AXES} axes", "reshape it")
+    if (node := next(filter(needs_host, traced.block.walk()), None)) is not None:
+        raise on_host(node.origin)
+    _check_outputs(traced)
     return traced.block, texts
 
 
-def _refusal(node: str | None, reason: str, way_out: str) -> UnsupportedError:
-    subject = "it" if node else "the model"
-    error = UnsupportedError(f"{subject} cannot be exported, because {reason}; {way_out}, {_OR_SESSION}")
-    error.node = node
-    return error
+def _way_out(cause: OnnxkilnError) -> str:
+    if isinstance(cause, NeedsValue):
+        return "make that value an initializer, as --constant does"
+    if isinstance(cause, Undecidable):
+        return "fix the inputs' lengths with --dim, or the node's settings with --constant"
+    return "replace the node"
+
+
+def _check_outputs(traced: Traced) -> None:
+    values = iter(traced.block.results)
+    for port, nesting in zip(traced.graph.outputs, traced.results):
+        node = maker(traced.graph, port.name)
+        if nesting is not True or not dtypes.is_numeric((value := next(values)).dtype):
+            reason = f"the output '{port.name}' is not a tensor of numbers"
+            raise refusal(node, reason, "make the graph end in tensors")
+        if len(value.shape) > MOST_AXES:
+            raise refusal(node, f"the output '{port.name}' has more than {MOST_AXES} axes", "reshape it")

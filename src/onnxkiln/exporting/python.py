@@ -13,7 +13,7 @@ from onnxkiln.errors import InputError, ModelError, UnsupportedError
 from onnxkiln.exporting import python_text as text
 from onnxkiln.frontend import archives, calls
 from onnxkiln.frontend.graph import Graph, Node
-from onnxkiln.infer import infer
+from onnxkiln.infer import Facts, infer
 from onnxkiln.ops.registry import ML
 
 Scope: TypeAlias = dict[str, str]
@@ -246,7 +246,7 @@ class _Module:
         return f"{stack} if {rows} else np.empty([{', '.join(lengths)}], {text.dtype(kind)})"
 
     @cached_property
-    def _facts(self) -> Any:
+    def _facts(self) -> Facts:
         return infer(self._graph)
 
 

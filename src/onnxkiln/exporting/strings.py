@@ -13,8 +13,9 @@ from onnxkiln import dims
 from onnxkiln import tensor as tn
 from onnxkiln.dtypes import INT64, STRING
 from onnxkiln.engines.tracing import Traced
+from onnxkiln.exporting.refusals import maker, on_host, refusal
 from onnxkiln.prims.control import Dictionaries, Host, Lookup
-from onnxkiln.prims.graph import Node, Value
+from onnxkiln.prims.graph import Block, Node, Value
 from onnxkiln.prims.indexing import Reshape
 from onnxkiln.prims.loops import Map
 from onnxkiln.tensor import Tensor
@@ -22,41 +23,56 @@ from onnxkiln.tensor import Tensor
 
 @dataclass(frozen=True)
 class Strings:
-    table: list[str] = field(default_factory=list)
-    values: frozenset[Value] = frozenset()
+    table: list[str]
+    values: frozenset[Value]
     """Those that were strings."""
     labels: dict[Value, tuple[int | str, ...]] = field(default_factory=dict)
     """For each result that was a list of dictionaries, the keys of its columns."""
 
 
-def obstacles(traced: Traced) -> Iterator[tuple[str | None, str]]:
-    """What needs more than an index, each with the node to blame."""
+def check_indexable(traced: Traced) -> None:
+    """Refuse what needs more of a string than its index."""
     block = traced.block
     foreign = {x for x in block.params if x.dtype == STRING}
     for node in block.nodes:
         if isinstance(node.prim, Host) and not isinstance(node.prim, Lookup):
-            yield node.origin, "it works on strings, maps or images in Python"
-        elif isinstance(node.prim, Map) and node.prim.op != "where" and foreign.issuperset(node.inputs):
-            yield node.origin, "it compares two strings that both come from the inputs"
-        elif any("\0" in text for text in _mentioned(node)):
-            yield node.origin, "one of its strings has a NUL character, which would end it in C"
+            raise on_host(node.origin)
+        if isinstance(node.prim, Map) and node.prim.op != "where" and foreign.issuperset(node.inputs):
+            raise refusal(node.origin, "it compares two strings that both come from the inputs")
+        if any("\0" in text for text in _mentioned(node)):
+            raise refusal(node.origin, "one of its strings has a NUL character, which would end it in C")
         if not foreign.isdisjoint(node.inputs):
             foreign.update(y for y in node.outputs if y.dtype == STRING)
     for port, y in zip(traced.graph.outputs, block.results):
         if y in foreign:
-            maker = next((node.label for node in traced.graph.nodes if port.name in node.outputs), None)
-            yield maker, f"the output '{port.name}' repeats strings from the inputs, which only have indices"
+            reason = f"the output '{port.name}' repeats strings from the inputs, which only have indices"
+            raise refusal(maker(traced.graph, port.name), reason)
 
 
 def as_indices(traced: Traced) -> Strings:
-    """Rewrite the trace. Labels come first in the table, so that a class's index is its column's."""
-    block = traced.block
-    used = (
-        *block.params,
-        *block.results,
-        *(x for node in block.nodes for x in (*node.inputs, *node.outputs)),
-    )
-    values = [x for x in dict.fromkeys(used) if x.dtype == STRING]
+    """Rewrite the trace, so that it holds no string and no dictionary."""
+    block, tracer = traced.block, traced.tracer
+    strings = _numbered(block)
+    with tracer.block() as rewritten:
+        for port, x in zip(traced.graph.inputs, block.params):
+            if x in strings.values:
+                tracer.origin = f"the input '{port.name}'"
+                _check_indices(Tensor(x), len(strings.table))
+        for node in block.nodes:
+            tracer.origin = node.origin
+            if (result := _replacement(node, strings)) is not None:
+                (y,) = node.outputs
+                node.prim, node.inputs = Reshape(result.shape), (result.value,)
+                y.dtype, y.shape = result.dtype, result.shape
+            rewritten.nodes.append(node)
+    block.nodes = rewritten.nodes
+    return strings
+
+
+def _numbered(block: Block) -> Strings:
+    """Turn tensors of strings into int64. Labels come first, so that a class's index is its column's."""
+    inner = (x for node in block.nodes for x in (*node.inputs, *node.outputs))
+    values = [x for x in dict.fromkeys([*block.params, *block.results, *inner]) if x.dtype == STRING]
     keys = (key for node in block.nodes if isinstance(node.prim, Lookup) for key in node.prim.keys)
     constants = [x.data for x in (*_sources(block.results), *values) if x.data is not None]
     table = list(dict.fromkeys([*(text for data in constants for text in data.flat), *keys]))
@@ -65,26 +81,7 @@ def as_indices(traced: Traced) -> Strings:
         x.dtype = INT64
         if x.data is not None:
             x.data = np.array([indices[text] for text in x.data.flat], INT64).reshape(x.data.shape)
-
-    strings = Strings(table, frozenset(values))
-    with traced.tracer.block() as rewritten:
-        for port, x in zip(traced.graph.inputs, block.params):
-            if x in strings.values:
-                traced.tracer.origin = f"the input '{port.name}'"
-                _check_indices(Tensor(x), len(table))
-        for node in block.nodes:
-            traced.tracer.origin = node.origin
-            if (result := _replacement(node, strings)) is not None:
-                (y,) = node.outputs
-                node.prim, node.inputs, y.dtype, y.shape = (
-                    Reshape(result.shape),
-                    (result.value,),
-                    result.dtype,
-                    result.shape,
-                )
-            rewritten.nodes.append(node)
-    block.nodes = rewritten.nodes
-    return strings
+    return Strings(table, frozenset(values))
 
 
 def _sources(values: Sequence[Value]) -> Iterator[Value]:
@@ -113,9 +110,8 @@ def _replacement(node: Node, strings: Strings) -> Tensor | None:
         case Lookup(keys=keys):
             positions = {key: position for position, key in enumerate(keys)}
             found = [positions.get(text, len(keys)) for text in strings.table]
-            return tn.gather(
-                tn.constant([*found, len(keys)], INT64), [Tensor(node.inputs[0])]
-            )  # -1 is the last
+            answers = tn.constant([*found, len(keys)], INT64)  # the index -1 picks the last
+            return tn.gather(answers, [Tensor(node.inputs[0])])
         case Dictionaries(keys, columns):
             order = np.argsort(columns)
             strings.labels[node.outputs[0]] = tuple(keys[position] for position in order)

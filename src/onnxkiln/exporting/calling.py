@@ -1,0 +1,80 @@
+"""Build an export for this machine, and call it through its C interface, as a user's program would."""
+
+import ctypes
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from onnxkiln.dtypes import INT64, STRING, Array
+from onnxkiln.engines.tracing import MOST_AXES
+from onnxkiln.errors import VerificationError
+from onnxkiln.exporting import folders
+from onnxkiln.exporting.programs import Argument, Programs
+from onnxkiln.jit import toolchain
+from onnxkiln.jit.library import aligned_bytes, loaded
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_void_p), ("shape", ctypes.c_int64 * MOST_AXES))
+
+
+class _Context(ctypes.Structure):
+    """Room for a `kiln_context`, of which only the message is read here."""
+
+    _fields_ = (
+        ("before", ctypes.c_uint64 * 3),
+        ("message", ctypes.c_char * 512),
+        ("after", ctypes.c_uint64 * 8),
+    )
+
+
+class Built:
+    def __init__(self, name: str, files: Mapping[str, bytes], programs: Programs) -> None:
+        self._name, self._programs, self._context = name, programs, _Context()
+        with folders.unpacked(name, files) as (folder, source):
+            toolchain.build([source], folder / "export.so")
+            self._library = loaded(ctypes.CDLL, folder / "export.so")
+        stored = np.frombuffer(files.get(f"{name}.weights", b""), np.uint8)
+        self._weights = aligned_bytes(stored.size)
+        self._weights[:] = stored
+
+    def __call__(self, arrays: list[Array]) -> list[Array]:
+        arrays = [self._indices(x) if x.dtype == STRING else x for x in arrays]
+        ports = self._programs.outputs
+        inputs = (_Tensor * len(arrays))(*(_Tensor(x.ctypes.data, x.shape) for x in arrays))
+        outputs = (_Tensor * len(ports))()
+        self._call("init", ctypes.c_void_p(self._weights.ctypes.data), ctypes.c_size_t(self._weights.size))
+        try:
+            self._call("plan", inputs, outputs, None)
+            buffers = [
+                np.empty(np.maximum(y.shape[: len(p.shape)], 0).astype(int), p.dtype)
+                for y, p in zip(outputs, ports)
+            ]
+            for y, buffer in zip(outputs, buffers):
+                y.data = buffer.ctypes.data
+            self._call("run", inputs, outputs)
+            return [self._copied(y, port) for y, port in zip(outputs, ports)]
+        finally:
+            self._function("release", None)(ctypes.byref(self._context))
+
+    def _function(self, name: str, returns: Any) -> Any:
+        function = self._library[f"{self._name}_{name}"]
+        function.restype = returns
+        return function
+
+    def _call(self, name: str, *arguments: object) -> None:
+        if self._function(name, ctypes.c_int)(ctypes.byref(self._context), *arguments):
+            raise VerificationError(f"the export failed: {self._context.message.decode(errors='replace')}")
+
+    def _indices(self, strings: Array) -> Array:
+        index = self._function("string_index", ctypes.c_int64)
+        return np.array([index(text.encode()) for text in strings.flat], INT64).reshape(strings.shape)
+
+    def _copied(self, y: _Tensor, port: Argument) -> Array:
+        array = np.empty(y.shape[: len(port.shape)], port.dtype)
+        ctypes.memmove(array.ctypes.data, y.data, array.nbytes)
+        if not port.is_text:
+            return array
+        text = self._function("string_at", ctypes.c_char_p)
+        return np.array([text(ctypes.c_int64(i)).decode() for i in array.flat], object).reshape(array.shape)
