@@ -102,6 +102,14 @@ def test_one_node_runs_at_the_newest_opset_or_at_the_one_given():
     assert_same(backend.run_node(node("Unsqueeze", "x", axes=[0]), [x], opset_version=11), [x[None]])
 
 
+def test_one_node_takes_either_byte_order_and_refuses_what_is_no_tensor():
+    x = normal(2, 3)
+    assert_same(backend.run_node(node("Neg", "x"), [x.astype(">f4")]), [-x])
+    for value in (np.zeros(2, "M8[s]"), [[1], [1, 2]]):
+        with pytest.raises(onnxkiln.InputError, match="'x' cannot be read as a tensor"):
+            backend.run_node(node("Neg", "x"), [value])
+
+
 def test_only_the_cpu_and_known_operators_are_compatible():
     known, unknown = (model([node(op, "x")], {"x": normal(3)}) for op in ("Neg", "Nonsense"))
     assert backend.is_compatible(known)

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 from onnx.backend.base import BackendRep, namedtupledict
 
+from onnxkiln.dtypes import Array
 from onnxkiln.errors import InputError, OnnxkilnError, UnsupportedError
 from onnxkiln.ops.registry import REVIEWED_OPSETS
 from onnxkiln.options import SessionOptions
@@ -78,7 +79,7 @@ def run_node(
 ) -> tuple[Any, ...]:
     """Run one node on tensors, at the newest opset of its domain unless `opset_version` says otherwise."""
     given = _named(inputs, [name for name in node.input if name])
-    feeds = {name: np.asarray(value) for name, value in given.items()}
+    feeds = {name: _tensor(name, value) for name, value in given.items()}
     helper = onnx.helper
     ports = [
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
@@ -93,3 +94,14 @@ def run_node(
         opset_imports=[helper.make_opsetid(*pair) for pair in opsets.items()],
     )
     return run_model(model, feeds, device, engine=engine, **options)
+
+
+def _tensor(name: str, value: Any) -> Array:
+    """No type is declared for it, so it must have one that ONNX knows."""
+    try:
+        array = np.asarray(value)
+        array = array.astype(array.dtype.newbyteorder("="), copy=False)
+        onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+    except (TypeError, ValueError, KeyError) as error:
+        raise InputError(f"the input '{name}' cannot be read as a tensor: {error}") from error
+    return array
