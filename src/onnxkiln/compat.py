@@ -97,10 +97,7 @@ class OnnxInference:
         results = self._everything(given) if intermediate else self._values(self._output_names, given)
         if verbose and fLOG is not None:
             for name, value in (results if intermediate else self._everything(given)).items():
-                facts = (
-                    f"{value.dtype} {value.shape}" if isinstance(value, np.ndarray) else type(value).__name__
-                )
-                fLOG(f"{name!r}: {facts}")
+                fLOG(f"{name!r}: {_summary(value)}")
         return (results, self._times(given)) if node_time else results
 
     def infer_shapes(self) -> dict[str, Shape | None]:
@@ -113,9 +110,7 @@ class OnnxInference:
         """`{"#name": {"temp": bytes}}`: the scratch memory of each node, for inputs of these shapes."""
         graph = self._source.graph
         given = feeds.checked(self._feeds(inputs), graph.inputs, graph.overridable)
-        shapes = {
-            p.name: x.shape for p in graph.inputs if isinstance(p.type, np.dtype) for x in [given[p.name]]
-        }
+        shapes = {p.name: given[p.name].shape for p in graph.inputs if isinstance(p.type, np.dtype)}
         scratch = onnxkiln.infer_sizes(self._source, shapes).scratch_bytes
         sizes = {f"#{node.name or node.outputs[0]}": scratch.get(node.label, 0) for node in graph.nodes}
         return {key: {"temp": size if isinstance(size, int) else None} for key, size in sizes.items()}
@@ -133,16 +128,8 @@ class OnnxInference:
             inputs = {name: np.asarray(inputs[name])[:, None] for name in inputs.columns}
         if not isinstance(inputs, Mapping):
             return inputs  # the session words the refusal
-        kinds = {p.name: p.type for p in self._source.graph.inputs if isinstance(p.type, np.dtype)}
-        return {
-            name: x.astype(kinds[name], copy=False)
-            if isinstance(x, np.ndarray)
-            and x.dtype.kind == "f"
-            and name in kinds
-            and dtypes.is_float(kinds[name])
-            else x
-            for name, x in inputs.items()
-        }
+        kinds = {port.name: port.type for port in self._source.graph.inputs}
+        return {name: _at_declared_width(x, kinds.get(name)) for name, x in inputs.items()}
 
     def _values(self, names: list[str], given: Mapping[str, Any]) -> dict[str, Any]:
         return dict(zip(names, self._session.run(names, given)))
@@ -165,6 +152,8 @@ class OnnxInference:
 
 @dataclass
 class _Timer(Walker):
+    """As in mlprodict, and unlike in a profile, there is one run, and a node's time includes its bodies."""
+
     seconds: dict[Node, float] = field(default_factory=dict)
 
     def step(self, node: Node, scope: Scope) -> Sequence[Item]:
@@ -172,6 +161,16 @@ class _Timer(Walker):
         results = super().step(node, scope)
         self.seconds[node] = time.perf_counter() - start
         return results
+
+
+def _at_declared_width(x: Any, kind: Type | None) -> Any:
+    is_real = isinstance(x, np.ndarray) and x.dtype.kind == "f"
+    wants_real = isinstance(kind, np.dtype) and dtypes.is_float(kind)
+    return x.astype(kind, copy=False) if is_real and wants_real else x
+
+
+def _summary(value: Any) -> str:
+    return f"{value.dtype} {value.shape}" if isinstance(value, np.ndarray) else type(value).__name__
 
 
 def _refuse(function: str, arguments: Mapping[str, Any]) -> None:

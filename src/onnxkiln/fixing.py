@@ -15,17 +15,17 @@ from onnxkiln.frontend.graph import Graph
 
 def with_lengths(graph: Graph, lengths: Mapping[str, int]) -> Graph:
     """A key is a dimension's name, or `INPUT:AXIS`, which also serves for an axis that has none."""
-    check_lengths((*graph.inputs, *graph.overridable), lengths)
+    _check_lengths((*graph.inputs, *graph.overridable), lengths)
     if not lengths:
         return graph
     inputs, overridable, outputs = (
-        tuple(fixed(port, lengths) for port in ports)
+        tuple(_fixed(port, lengths) for port in ports)
         for ports in (graph.inputs, graph.overridable, graph.outputs)
     )
     return replace(graph, inputs=inputs, overridable=overridable, outputs=outputs)
 
 
-def check_lengths(ports: tuple[Port, ...], lengths: Mapping[str, int]) -> None:
+def _check_lengths(ports: tuple[Port, ...], lengths: Mapping[str, int]) -> None:
     if not isinstance(lengths, Mapping):
         raise InputError(f"the dimensions must map names to lengths, but they are a {type(lengths).__name__}")
     axes = [
@@ -39,7 +39,7 @@ def check_lengths(ports: tuple[Port, ...], lengths: Mapping[str, int]) -> None:
             raise InputError(f"the dimension '{key}' is {length!r}; expected a length")
 
 
-def fixed(port: Port, lengths: Mapping[str, int]) -> Port:
+def _fixed(port: Port, lengths: Mapping[str, int]) -> Port:
     def length(axis: int, declared: int | str | None) -> int | str | None:
         keys = () if isinstance(declared, int) else (f"{port.name}:{axis}", declared)
         return next((int(lengths[key]) for key in keys if key and key in lengths), declared)

@@ -13,6 +13,7 @@ import numpy as np
 from onnxkiln import dtypes
 from onnxkiln.dtypes import Array
 from onnxkiln.errors import InputError
+from onnxkiln.inference import infer_shapes
 from onnxkiln.session import InferenceSession
 from onnxkiln.source import Model
 from onnxkiln.tables import frames
@@ -194,12 +195,10 @@ def _labels(session: InferenceSession, label: Output) -> list[Any] | None:
 def _width(session: InferenceSession, output: Output) -> int:
     if output.classes:
         return len(output.classes)
-    declared = next((port.shape for port in session._signature.outputs if port.name == output.name), None)
+    declared = next((y.shape for y in session.get_outputs() if y.name == output.name), None)
     if declared and all(isinstance(n, int) for n in declared[1:]):
         return math.prod(int(n or 0) for n in declared[1:])
-    from onnxkiln.infer import infer
-
-    shape = infer(session._source.graph).shapes.get(output.value)
+    shape = infer_shapes(session._source).get(output.value)
     if not shape or not all(isinstance(n, int) for n in shape[1:]):
         raise InputError(
             f"the number of columns of {output.name!r} depends on the data; expected a fixed one"
