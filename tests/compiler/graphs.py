@@ -66,6 +66,19 @@ class Grower:
     def _feeds(self, types, **sizes):
         return {x: self.array([sizes.get(n, n) for n in self.shapes[x]], types[x]) for x in self.shapes}
 
+    def hostile_feeds(self, position):
+        """One set of feeds, with a third of the elements replaced by the strangest of their type."""
+        return {x: self._spoiled(array) for x, array in self.feed_sets[position].items()}
+
+    def _spoiled(self, array):
+        if dtypes.is_float(array.dtype):
+            most = float(ml_dtypes.finfo(array.dtype).max)
+            strange = [np.nan, np.inf, -np.inf, -0.0, most, -most, 6e4, 1e-40]
+        else:
+            strange = [0, 1, *dtypes.limits(array.dtype)]
+        chosen = self._noise.choice(np.array(strange, array.dtype), array.shape)
+        return np.where(self._noise.random(array.shape) < 1 / 3, chosen, array)
+
     def array(self, shape, dtype, scale=1):
         """Integers are mostly small, and now and then at the ends of their type."""
         numbers = normal(*shape, seed=self.random.randrange(2**32))

@@ -1,9 +1,13 @@
+"""Thresholds are lowered, so that small models take the paths of large ones."""
+
+import re
 from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
 
 from onnxkiln.compiler import chains, memory
+from onnxkiln.jit import cache
 
 
 def _in_threes(program, batch):
@@ -17,4 +21,17 @@ def tiny_blocks():
         patch.setattr(chains, "_BLOCK_BYTES", 64)
         patch.setattr(chains, "_FEWEST_ROWS", 5)
         patch.setattr(memory, "sliced", _in_threes)
+        yield
+
+
+@contextmanager
+def all_work_shared():
+    """Every kernel with more than one task goes to the pool."""
+    compiled = cache.compiled
+
+    def sharing(*units):
+        return compiled(*(re.sub(r"(?<=#define KILN_SHARED_CYCLES )\d+", "0", unit) for unit in units))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cache, "compiled", sharing)
         yield

@@ -6,8 +6,8 @@ from contextlib import nullcontext
 import numpy as np
 from compiler import peer
 from compiler.graphs import Grower
-from compiler.shrinking import tiny_blocks
-from exporting.building import SANITIZED, build, run
+from compiler.shrinking import all_work_shared, tiny_blocks
+from exporting.building import SANITIZED, assert_refused, attempt, build, run
 from onnxruntime.capi import onnxruntime_pybind11_state as states
 from support import assert_inferred, assert_same, by_onnxruntime
 
@@ -38,10 +38,11 @@ def trial(seed, folder):
     ]
     for feeds, expected, _ in cases:
         assert_inferred(proto, feeds, expected)
-    with tiny_blocks() if grower.layered else nullcontext():
-        notes = {"inference", _natively(proto, cases)}
+    hostile = grower.hostile_feeds(0)
+    with tiny_blocks() if grower.layered else nullcontext(), all_work_shared():
+        notes = {"inference", _natively(proto, cases, hostile)}
         if seed % _SANITIZED_EVERY == 0:
-            notes.add(_exported(proto, cases, folder))
+            notes.add(_exported(proto, cases, hostile, folder))
     peers = {_by_peer(proto, *case) for case in cases}
     return Counter(notes | ({"onnxruntime"} & peers or {min(peers)}))
 
@@ -55,20 +56,35 @@ def _assert_close(who, actual, expected, tolerances):
             raise AssertionError(f"{who} differs from NumPy in output {position}, {shapes}{error}") from error
 
 
-def _natively(proto, cases):
-    session = onnxkiln.InferenceSession(proto, engine="native")
+def _natively(proto, cases, hostile):
+    one, three = (
+        onnxkiln.InferenceSession(proto, onnxkiln.SessionOptions(intra_op_num_threads=n), engine="native")
+        for n in (1, 3)
+    )
     for feeds, *wanted in cases:
-        _assert_close("the native engine", session.run(None, feeds), *wanted)
+        _assert_close("the native engine", three.run(None, feeds), *wanted)
+    for feeds in (cases[0][0], hostile):
+        assert _bits(one, feeds) == _bits(three, feeds), "the result depends on the number of threads"
     return "native"
 
 
-def _exported(proto, cases, folder):
+def _bits(session, feeds):
+    try:
+        return [(y.shape, y.tobytes()) for y in session.run(None, feeds)]
+    except onnxkiln.OperandError as error:
+        return str(error)
+
+
+def _exported(proto, cases, hostile, folder):
     feeds, expected, _ = cases[0]
     if any(x.dtype.kind == "V" for x in [*feeds.values(), *expected]):
         return "no export: .npy files lack the type"
     program = build(proto, folder, "-march=native", *SANITIZED, "-O0")
     for feeds, *wanted in cases:
         _assert_close("the export", run(program, *feeds.values(), outputs=len(expected)), *wanted)
+    done, _ = attempt(program, *hostile.values(), outputs=len(expected))
+    if done.returncode:  # a refusal is one line, and names a node; a sanitizer's report does not
+        assert_refused(done, "node")
     return "sanitized export"
 
 
