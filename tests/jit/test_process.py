@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 import threading
 from pathlib import Path
 
@@ -38,6 +39,20 @@ def test_a_million_runs_leak_nothing():
         last = session.run(None, FEEDS)
     np.testing.assert_array_equal(last[0], first[0])
     assert_no_growth(before)
+
+
+def test_no_kind_of_run_keeps_a_reference_to_a_feed():
+    x, i, wrong = normal(3), ints(0), ints(7)
+    session = onnxkiln.InferenceSession(model([node("Gather", "x i")], {"x": x, "i": i}), engine="native")
+    before = sys.getrefcount(x), sys.getrefcount(i), sys.getrefcount(wrong)
+    session.run(None, {"x": x, "i": i})
+    session.run(None, {"x": x, "i": [0]})
+    for other in ({"i": wrong}, {"j": i}, {"i": x}):
+        with pytest.raises(onnxkiln.OnnxkilnError):
+            session.run(None, {"x": x, **other})
+    del other
+    gc.collect()
+    assert (sys.getrefcount(x), sys.getrefcount(i), sys.getrefcount(wrong)) == before
 
 
 def test_failing_runs_leak_nothing():

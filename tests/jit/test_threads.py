@@ -13,6 +13,7 @@ import pytest
 from support import model, node, normal
 
 from onnxkiln import InferenceSession, SessionOptions
+from onnxkiln.jit import library
 
 X = normal(6, 16, 40, 40)
 
@@ -70,6 +71,18 @@ def test_workers_leave_signals_to_the_programs_own_threads():
         masks = [int(re.search(r"SigBlk:\s*(\w+)", (w / "status").read_text())[1], 16) for w in workers]
         blocked = [mask >> (signal.SIGTERM - 1) & 1 for mask in masks]
         return blocked == [1, 1] and signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [])
+
+    assert holds_in_a_fork(claim)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_second_thread_that_loads_the_bridge_leaves_the_pool_alone():
+    session = open_session(3)
+
+    def claim():
+        before = bits(session), sorted(os.listdir("/proc/self/task"))
+        library._bridge.__wrapped__()  # as a thread does that found it not cached yet
+        return (bits(session), sorted(os.listdir("/proc/self/task"))) == before
 
     assert holds_in_a_fork(claim)
 

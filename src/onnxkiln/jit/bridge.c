@@ -9,6 +9,8 @@
 #include <string.h>
 #include <time.h>
 
+_Static_assert(sizeof(void *) == 8, "the native engine needs a 64-bit Python");
+
 typedef struct object {
   char counts[KILN_OBJECT_SIZE - sizeof(void *)];
   struct object *type;
@@ -42,7 +44,7 @@ typedef struct {
 
 extern object PyDict_Type, PyList_Type;
 void Py_IncRef(void *), Py_DecRef(void *), PyErr_Clear(void), *PyEval_SaveThread(void), PyEval_RestoreThread(void *);
-object *PyDict_GetItem(object *, object *), *PyList_GetItem(object *, intptr_t), *PyList_New(intptr_t);
+object *PyObject_GetItem(object *, object *), *PySequence_GetItem(object *, intptr_t), *PyList_New(intptr_t);
 object *PyTuple_GetItem(object *, intptr_t), *Py_BuildValue(const char *, ...);
 object *PyCFunction_NewEx(method *, object *, object *);
 intptr_t PyDict_Size(object *);
@@ -50,7 +52,8 @@ object *PyDict_Copy(object *), *PyFloat_FromDouble(double), *PyObject_CallNoArgs
 int PyList_SetItem(object *, intptr_t, void *), PyDict_SetItem(object *, object *, object *);
 void *PyCapsule_GetPointer(object *, const char *);
 
-enum { ONE_ARGUMENT = 0x8, CONTIGUOUS_AND_ALIGNED = 0x101, ARRAY_TYPE_SLOT = 2, NEW_ARRAY_SLOT = 94 };
+enum { ONE_ARGUMENT = 0x8, CONTIGUOUS_AND_ALIGNED = 0x101, NUMPY_ABI = 0x2000000 };
+enum { ABI_SLOT = 0, ARRAY_TYPE_SLOT = 2, NEW_ARRAY_SLOT = 94 };
 enum { NEEDS_CONVERTING = -2, RAISED = -3, POLL_MILLISECONDS = 100 };
 
 static object *array_type, *check_for_stop;
@@ -122,18 +125,20 @@ static int has_stray_bits(const array *x) {
   return bits & ~1;
 }
 
-/* A list holds feeds that Python has checked. A dict is taken only if it is exactly right. */
+/* A list holds feeds that Python has checked. A dict is taken only if it is exactly right.
+   `held` owns what it gets, since other threads may empty the dict meanwhile. */
 static int take_feeds(const model *m, object *feeds, kiln_tensor *in, array **held) {
   const int checked = feeds->type == &PyList_Type;
   if (!checked && (feeds->type != &PyDict_Type || PyDict_Size(feeds) != m->inputs)) return 0;
   for (int64_t i = 0; i < m->inputs; i++) {
     const port *p = &m->ports[i];
-    array *x = (array *)(checked ? PyList_GetItem(feeds, i) : PyDict_GetItem(feeds, p->name));
+    array *x = held[i] = (array *)(checked ? PySequence_GetItem(feeds, i) : PyObject_GetItem(feeds, p->name));
+    if (!x) PyErr_Clear();
     if (!x || x->head.type != array_type || x->rank != p->rank) return 0;
     if ((x->flags & CONTIGUOUS_AND_ALIGNED) != CONTIGUOUS_AND_ALIGNED) return 0;
     if (!checked && (x->dtype->scalar_type != p->dtype->scalar_type || x->dtype->byte_order == '>')) return 0;
     if (!checked && x->dtype->kind == 'b' && has_stray_bits(x)) return 0;
-    held[i] = x, in[i].data = x->data;
+    in[i].data = x->data;
     for (int axis = 0; axis < x->rank; axis++) in[i].shape[axis] = x->shape[axis];
   }
   return 1;
@@ -161,7 +166,7 @@ static int make_outputs(const model *m, kiln_context *context, kiln_tensor *out,
   return KILN_OK;
 }
 
-static int run(const model *m, kiln_context *context, kiln_tensor *in, array **held, array **made) {
+static int run(const model *m, kiln_context *context, kiln_tensor *in, array **made) {
   kiln_tensor out[m->outputs + 1];
   size_t workspace_size;
   runner *r = (runner *)context;
@@ -169,20 +174,14 @@ static int run(const model *m, kiln_context *context, kiln_tensor *in, array **h
   for (int64_t i = 0; i < m->outputs; i++) out[i].data = NULL;
   int status = m->run(context, in, out, &workspace_size);
   if (status || (status = make_outputs(m, context, out, made))) return status;
-  for (int64_t i = 0; i < m->inputs; i++) Py_IncRef(held[i]);
   r->polled = 0, r->thread = PyEval_SaveThread();
   status = m->run(context, in, out, NULL);
   PyEval_RestoreThread(r->thread);
-  for (int64_t i = 0; i < m->inputs; i++) Py_DecRef(held[i]);
   return status ? status : make_outputs(m, context, out, made);
 }
 
-/* Returns a list of outputs, or a tuple of a status and a message. */
-static object *call(object *self, object *feeds) {
-  model *m = (model *)((array *)PyTuple_GetItem(self, 0))->data;
-  kiln_tensor in[m->inputs + 1];
-  array *held[m->inputs + 1], *made[m->outputs + 1];
-  if (!take_feeds(m, feeds, in, held)) return Py_BuildValue("(iy)", NEEDS_CONVERTING, "");
+static object *outputs_for(model *m, kiln_tensor *in) {
+  array *made[m->outputs + 1];
   kiln_context *context = atomic_exchange(&m->idle, NULL);
   if (!context && !(context = calloc(1, sizeof(runner))))
     return Py_BuildValue("(iy)", KILN_OUT_OF_MEMORY, "cannot allocate a context");
@@ -190,7 +189,7 @@ static object *call(object *self, object *feeds) {
   context->seed = atomic_fetch_add_explicit(&seed, 0xD1342543DE82EF95u, memory_order_relaxed);
   memset(made, 0, sizeof made);
 
-  const int status = run(m, context, in, held, made);
+  const int status = run(m, context, in, made);
   object *result = NULL;
   if (status != RAISED) result = status ? Py_BuildValue("(iy)", status, context->message) : PyList_New(m->outputs);
   for (int64_t i = 0; i < m->outputs; i++) {
@@ -198,6 +197,17 @@ static object *call(object *self, object *feeds) {
     else Py_DecRef(made[i]);
   }
   discard(m, atomic_exchange(&m->idle, context));
+  return result;
+}
+
+/* Returns a list of outputs, or a tuple of a status and a message. */
+static object *call(object *self, object *feeds) {
+  model *m = (model *)((array *)PyTuple_GetItem(self, 0))->data;
+  kiln_tensor in[m->inputs + 1];
+  array *held[m->inputs + 1];
+  for (int64_t i = 0; i < m->inputs; i++) held[i] = NULL;
+  object *result = take_feeds(m, feeds, in, held) ? outputs_for(m, in) : Py_BuildValue("(iy)", NEEDS_CONVERTING, "");
+  for (int64_t i = 0; i < m->inputs; i++) Py_DecRef(held[i]);
   return result;
 }
 
@@ -227,13 +237,26 @@ object *kiln_dictionaries(object *keys, object *blank, array *matrix) {
   return list;
 }
 
-/* Called on loading, and again in the child of a fork, which has none of its parent's threads. */
-void kiln_start(object *numpy_api, object *check, uint64_t entropy) {
+/* The loader calls it once, however many threads load the bridge together. */
+__attribute__((constructor)) static void open_pool(void) {
+  kiln_open_pool(&pool);
+  pool.crew.poll = poll_python, pool.crew.admit = admit;
+}
+
+/* Returns whether NumPy's objects are as declared here. Runs may be under way, from an earlier call. */
+int kiln_start(object *numpy_api, object *check, uint64_t entropy) {
   void **slots = PyCapsule_GetPointer(numpy_api, NULL);
+  unsigned (*abi)(void);
+  memcpy(&abi, &slots[ABI_SLOT], sizeof abi);
   array_type = slots[ARRAY_TYPE_SLOT];
   memcpy(&new_array, &slots[NEW_ARRAY_SLOT], sizeof new_array);
   seed = entropy;
   check_for_stop = check;
-  kiln_open_pool(&pool);
-  pool.crew.poll = poll_python, pool.crew.admit = admit;
+  return abi() == NUMPY_ABI;
+}
+
+/* The child of a fork has none of its parent's threads. */
+void kiln_forked(uint64_t entropy) {
+  seed = entropy;
+  open_pool();
 }

@@ -45,17 +45,14 @@ def _bridge() -> ctypes.PyDLL:
     bridge.kiln_dictionaries.argtypes = [ctypes.py_object] * 3
     bridge.kiln_bind.restype = bridge.kiln_dictionaries.restype = ctypes.py_object
     api = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]
-
-    def start() -> None:
-        bridge.kiln_start(
-            ctypes.py_object(api),
-            ctypes.py_object(stopping.check),
-            ctypes.c_uint64(int.from_bytes(os.urandom(8))),
-        )
-
-    start()
-    os.register_at_fork(after_in_child=start)
+    if not bridge.kiln_start(ctypes.py_object(api), ctypes.py_object(stopping.check), _entropy()):
+        raise ToolchainError(f"the native engine does not know the C interface of NumPy {np.__version__}")
+    os.register_at_fork(after_in_child=lambda: bridge.kiln_forked(_entropy()))
     return bridge  # type: ignore[no-any-return]
+
+
+def _entropy() -> ctypes.c_uint64:
+    return ctypes.c_uint64(int.from_bytes(os.urandom(8)))
 
 
 def loaded(kind: type[ctypes.CDLL], path: Path) -> Any:
