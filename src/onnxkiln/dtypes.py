@@ -129,6 +129,12 @@ def is_narrow(dtype: DType) -> bool:
     return widened(dtype) != dtype
 
 
+def bits(dtype: DType) -> int:
+    """The width in a file. In memory, a type below a byte takes a whole one."""
+    stem = NAMES[dtype].removeprefix("u").partition("e")[0]
+    return {"int2": 2, "int4": 4, "float4": 4, "float6": 6}.get(stem, 8 * dtype.itemsize)
+
+
 def limits(dtype: DType) -> tuple[float, float]:
     """The lowest and the highest finite value; integers for an integer type."""
     if dtype == BOOL:

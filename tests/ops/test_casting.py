@@ -8,6 +8,7 @@ from single import CORNERS, check_op, run_op
 from support import by_reference, check, ints, model, node
 
 from onnxkiln import dtypes
+from onnxkiln import tensor as tn
 from onnxkiln.errors import ModelError, OperandError
 
 CODES = [code for code, dtype in dtypes.BY_CODE.items() if dtypes.is_numeric(dtype) and code != T.FLOAT8E8M0]
@@ -90,3 +91,14 @@ def test_bit_cast_keeps_the_bits():
 def test_bit_cast_refuses_another_width(to):
     with pytest.raises(OperandError, match="bits"):
         run_op("BitCast", np.uint8([1]), opset=26, to=to)
+
+
+def test_floats_beyond_a_sub_byte_integer_give_zero():
+    (y,) = run_op("Cast", np.float32([-9, -8.5, 7.5, 8, np.nan]), to=T.INT4)
+    assert y.tolist() == [0, -8, 7, 0, 0]
+
+
+def test_a_plain_cast_to_a_bare_exponent_takes_the_nearest():
+    x = tn.constant(np.float32([1.25 * 2.0**-127, 1.5 * 2.0**-127, 1.4, 1.5, 3e38, 0, -1, np.inf]))
+    codes = tn.cast(x, dtypes.BY_NAME["float8e8m0"]).numpy().view(np.uint8)
+    assert codes.tolist() == [0, 1, 127, 128, 255, 255, 255, 255]

@@ -46,7 +46,7 @@ def convert(x: Tensor, dtype: DType, *, saturate: int = 1, round_mode: str = "up
         if saturate and dtype.itemsize == 1:
             x = tn.clip(x, *dtypes.limits(dtype))
     elif dtypes.is_float(x.dtype) and dtypes.is_integer(dtype) and dtypes.is_narrow(dtype):
-        # Out of range is undefined. ONNX's own examples give 0 for these types, as ml_dtypes does.
+        # Out of range is undefined. ONNX's examples give 0 for these types, from ml_dtypes 0.7 on.
         lowest, highest = dtypes.limits(dtype)
         x = tn.where((x > lowest - 1) & (x < highest + 1), x, 0)
     return tn.cast(x, dtype)
@@ -106,12 +106,6 @@ def _integer(text: str) -> int:
 @op("BitCast", since=26)
 def bit_cast(x: Tensor, *, to: int) -> Tensor:
     dtype = type_choice("to", to)
-    if dtype == STRING or _width(dtype) != _width(x.dtype):
+    if dtype == STRING or dtypes.bits(dtype) != dtypes.bits(x.dtype):
         raise OperandError(f"cannot read the bits of {dtypes.NAMES[x.dtype]} as {dtypes.NAMES[dtype]}")
     return tn.bitcast(x, dtype)
-
-
-def _width(dtype: DType) -> int:
-    """The number of bits. Types below a byte are stored in a whole one."""
-    stem = dtypes.NAMES[dtype].removeprefix("u").partition("e")[0]
-    return {"int2": 2, "int4": 4, "float4": 4, "float6": 6}.get(stem, 8 * dtype.itemsize)

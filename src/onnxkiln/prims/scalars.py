@@ -85,8 +85,17 @@ def identity(combiner: str, dtype: DType) -> float:
     return {"add": 0, "mul": 1, "min": highest, "max": lowest}[combiner]
 
 
+def _exponents(x: Array) -> Array:
+    """The codes of the nearest powers of two, ties upward. Releases of ml_dtypes disagree on these."""
+    fraction, exponent = np.frexp(x.astype(dtypes.FLOAT64))
+    codes = np.clip(exponent + 126 + (fraction >= 0.75), 0, 255)
+    return np.where((x > 0) & np.isfinite(x), codes, 255).astype(dtypes.UINT8)
+
+
 def convert(x: Array, dtype: DType) -> Array:
     """A cast. From float to integer, NaN gives 0, and the rest saturates at 32 or 64 bits and then wraps."""
+    if dtypes.NAMES.get(dtype) == "float8e8m0":
+        return _exponents(x).view(dtype)
     if x.dtype.kind != "f" or dtype.kind not in "iu":
         return x.astype(dtype)
     wide = dtype if dtype.itemsize >= 4 else dtypes.INT32
