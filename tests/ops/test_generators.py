@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from single import check_op, run_op
 from support import ENGINES, check, ints, model, node, normal, symbolic
 
 import onnxkiln
@@ -125,3 +126,14 @@ def test_old_dropouts_copy_their_input(opset, attributes, mask):
     feeds = {"x": normal(3)}
     proto = model([node("Dropout", "x", "y mask", ratio=0.3, **attributes)], feeds, "y mask", opset=opset)
     check(proto, feeds, [feeds["x"], np.ones(3, mask)])
+
+
+def test_a_range_may_span_more_than_int64_holds():
+    low, high = -(2**63), 2**63 - 1
+    for bounds in [(low, high, 2**62), (high, low, -(2**62)), (high, low, 2**62), (-7, 8, 5), (8, -8, -5)]:
+        check_op("Range", *map(np.array, bounds), gives=np.array(list(range(*bounds)), np.int64))
+
+
+def test_one_hot_does_not_take_a_huge_unsigned_index_for_a_negative_one():
+    (y,) = run_op("OneHot", np.uint64([2**64 - 1, 1]), np.array(2), np.float32([0, 1]))
+    assert y.tolist() == [[0, 0], [0, 1]]

@@ -88,3 +88,18 @@ def test_log_cum_sum_exp_orders_its_special_values():
     x = np.float32([-np.inf, -np.inf, 2, np.inf, np.inf, 0, np.nan, np.inf])
     expected = np.float32([-np.inf, -np.inf, 2, np.inf, np.inf, np.inf, np.nan, np.nan])
     check_op("LogCumSumExp", x, gives=expected, opset=29)
+
+
+def test_the_mean_of_int64_is_exact_though_its_sum_overflows():
+    rows = [
+        [2**63 - 1] * 3,
+        [-(2**63)] * 3,
+        [2**62, 2**62, 3],
+        [-7, 0, 0],
+        [-6, 1, 1],
+        [6, -1, -1],
+        [-3, 1, 1],
+    ]
+    means = [abs(sum(row)) // 3 * (-1 if sum(row) < 0 else 1) for row in rows]
+    check_op("ReduceMean", np.int64(rows), gives=np.int64(means), opset=13, axes=[1], keepdims=0)
+    assert run_op("ReduceMean", np.uint64([2**64 - 1, 2**64 - 2]))[0].tolist() == [2**64 - 2]

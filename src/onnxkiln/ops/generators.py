@@ -39,9 +39,13 @@ def range_(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
 
 def _integer_range(start: Size, limit: Size, delta: Size) -> Tensor:
     tn.require(dims.ne(delta, 0), "delta cannot be 0")
-    distance = dims.select(dims.gt(delta, 0), limit - start, start - limit)
-    stride = dims.maximum(dims.maximum(delta, -delta), 1)
-    steps = tn.iota(dims.ceil_div(dims.maximum(distance, 0), stride))
+    rising, stride = dims.gt(delta, 0), dims.maximum(dims.maximum(delta, -delta), 1)
+    if isinstance(stride, int) and stride < 2**31:
+        count = dims.ceil_div(dims.maximum(dims.select(rising, limit - start, start - limit), 0), stride)
+    else:  # with long steps, even a short range may span a distance that overflows
+        low, high = dims.select(rising, start, limit), dims.select(rising, limit, start)
+        count = dims.maximum(high // stride - low // stride + dims.gt(high % stride, low % stride), 0)
+    steps = tn.iota(count)
     return steps if (start, delta) == (0, 1) else steps * delta + start
 
 
@@ -76,9 +80,10 @@ def _diagonals(x: Tensor) -> Tensor:
 
 @op("OneHot", since=11)
 def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
-    indices = tn.cast(indices, INT64)
-    wrapped = tn.where(indices < 0, indices + tn.cast(depth, INT64).as_size(), indices)
-    return one_hot_from_zero(wrapped, depth, values, axis=axis)
+    if indices.dtype != dtypes.UINT64:  # whose upper half is out of range, and only looks negative in int64
+        indices = tn.cast(indices, INT64)
+        indices = tn.where(indices < 0, indices + tn.cast(depth, INT64).as_size(), indices)
+    return one_hot_from_zero(indices, depth, values, axis=axis)
 
 
 @op("OneHot", since=9)

@@ -86,9 +86,19 @@ def reduce_min(x: Tensor, axes: Axes = None, *, keepdims: bool = False) -> Tenso
 
 def reduce_mean(x: Tensor, axes: Axes = None, *, keepdims: bool = False) -> Tensor:
     chosen = range(x.rank) if axes is None else normal_axes([axes] if isinstance(axes, int) else axes, x.rank)
-    wide = widen(x) if dtypes.is_float(x.dtype) or x.dtype.itemsize == 8 else cast(x, dtypes.INT64)
     count = dims.product(x.shape[axis] for axis in chosen)
+    if x.dtype in (dtypes.INT64, dtypes.UINT64):
+        return _long_mean(x, chosen, count, keepdims)
+    wide = widen(x) if dtypes.is_float(x.dtype) else cast(x, dtypes.INT64)
     return cast(reduce_sum(wide, chosen, keepdims=keepdims) / count, x.dtype)
+
+
+def _long_mean(x: Tensor, axes: Axes, count: dims.Size, keepdims: bool) -> Tensor:
+    """No wider type can hold the sum, so the terms are divided first. It rounds toward zero."""
+    quotients, rests = (reduce_sum(part, axes, keepdims=keepdims) for part in (x / count, fmod(x, count)))
+    rest = rests % count
+    below = quotients + (rests - rest) / count
+    return where((below < 0) & (rest > 0), below + 1, below)
 
 
 def argmax(x: Tensor, axis: int, *, keepdims: bool = False, last: bool = False) -> Tensor:
