@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from sklearn.svm import SVR
 from support import ML, check, model, node, normal
 
+import onnxkiln
 from onnxkiln.errors import ModelError
 
 KERNELS = ["LINEAR", "POLY", "RBF", "SIGMOID"]
@@ -101,3 +102,10 @@ def test_one_class_gives_signs():
 def test_tables_that_disagree_are_refused(changes, message):
     with pytest.raises(ModelError, match=message):
         check(*classifier([2, 2, 2], **changes), [])
+
+
+def test_an_unknown_kernel_is_refused_even_without_support_vectors():
+    feeds = {"x": normal(1, 2)}
+    nodes = [node("SVMRegressor", "x", domain=ML, coefficients=[1.0, 1.0], rho=[0.0], kernel_type="CUBIC")]
+    with pytest.raises(ModelError, match="kernel_type"):
+        onnxkiln.InferenceSession(model(nodes, feeds), engine="numpy").run(None, feeds)

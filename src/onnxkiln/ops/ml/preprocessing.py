@@ -41,6 +41,8 @@ def imputer(
             f"cannot impute {dtypes.NAMES[imputed.dtype]} values in {dtypes.describe(x.dtype)}"
         )
     if dtypes.is_integer(x.dtype):
+        if (imputed.astype(x.dtype) != imputed).any():
+            raise OperandError(f"the imputed values do not all fit in {dtypes.NAMES[x.dtype]}")
         missing = tn.equal(tn.cast(x, imputed.dtype), replaced_value_int64)
     else:
         missing = tn.is_nan(x) if math.isnan(replaced_value_float) else tn.equal(x, replaced_value_float)

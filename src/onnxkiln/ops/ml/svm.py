@@ -13,6 +13,8 @@ from onnxkiln.ops.ml.scores import both_classes, dot, finished, label_at, real, 
 from onnxkiln.ops.registry import ML, choice, op
 from onnxkiln.tensor import Tensor
 
+_KERNELS = ("LINEAR", "POLY", "RBF", "SIGMOID")
+
 # Squared distances and decisions are sums of terms that cancel. Beyond these sizes they need float64.
 _LARGEST_FLOAT32_EXPONENT = 64
 _LARGEST_FLOAT32_WEIGHTS = 2**14
@@ -39,7 +41,6 @@ def _raised(x: Tensor, degree: float) -> Tensor:
 
 def _decisions(x: Tensor, vectors: Array, weights: Array, kernel: str, parameters: Floats) -> Tensor:
     """For each row of `weights`, the weighted sum of the kernel between `x` and the support vectors."""
-    choice("kernel_type", kernel, "LINEAR", "POLY", "RBF", "SIGMOID")
     gamma, coef0, degree = sized("kernel_params", parameters or (0, 0, 0), 3).tolist()
     if kernel == "LINEAR":
         return dot(x, weights @ vectors)
@@ -65,6 +66,7 @@ def svm_regressor(
     one_class: int = 0,
     post_transform: str = "NONE",
 ) -> Tensor:
+    choice("kernel_type", kernel_type, *_KERNELS)
     x = real(rows_of(x))
     if n_supports:
         vectors = matrix("support_vectors", support_vectors, n_supports)
@@ -147,6 +149,7 @@ def svm_classifier(
     prob_b: Floats = (),
     post_transform: str = "NONE",
 ) -> tuple[Tensor, Tensor]:
+    choice("kernel_type", kernel_type, *_KERNELS)
     x = real(rows_of(x))
     labels = one_of(classlabels_ints=classlabels_ints, classlabels_strings=classlabels_strings)
     classes = len(labels)
