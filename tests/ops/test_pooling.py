@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from single import run_op
 from support import by_reference, check, ints, model, node, normal, symbolic
 
 import onnxkiln
@@ -96,3 +97,8 @@ def test_bad_pools_are_refused(each, error, message):
     constants = {"below": [[[0, -1, 2]]], "above": [[[0, 1, 4]]], "two": [2]}
     with pytest.raises(error, match=message):
         onnxkiln.InferenceSession(model([each], feeds, "y", constants), engine="numpy").run(None, feeds)
+
+
+def test_col2im_refuses_to_add_strings():
+    with pytest.raises(OperandError, match="strings"):
+        run_op("Col2Im", np.full((1, 2, 2), "a", object), np.array([1, 3]), np.array([1, 2]))

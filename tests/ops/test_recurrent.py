@@ -104,7 +104,7 @@ def test_the_output_shape_follows_the_input_lengths():
     ("settings", "error", "message"),
     [
         ({"lengths": [6, 1, 1]}, OperandError, "out of range"),
-        ({"hidden_size": 3}, OperandError, "for W"),
+        ({"hidden_size": 3}, OperandError, "W has shape"),
         ({"activations": ["Tanh"]}, ModelError, "expected 2 activations"),
         ({"activations": ["Tanh", "Gelu"]}, ModelError, "gelu"),
     ],

@@ -67,7 +67,7 @@ def test_deform_conv_without_offsets_is_conv_in_three_dimensions():
         (node("GridSample", "x x"), OperandError, "does not fit"),
         (node("GridSample", "x x", mode="bilinear"), ModelError, "'mode'"),
         (node("AffineGrid", "x size"), OperandError, "do not fit"),
-        (node("DeformConv", "x x x"), OperandError, "the offsets"),
+        (node("DeformConv", "x x x"), OperandError, "offset has shape"),
         (node("DeformConv", "x x x", offset_group=2), OperandError, "2 offset groups"),
     ],
 )

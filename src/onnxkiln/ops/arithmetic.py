@@ -122,7 +122,12 @@ _LARGEST_FLOAT = dtypes.limits(FLOAT32)[1]
 
 
 @op("Clip")
-def clip_1(x: Tensor, *, min: float = -_LARGEST_FLOAT, max: float = _LARGEST_FLOAT) -> Tensor:
+def clip_1(x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Tensor:
+    return clip(x, *(None if bound is None else tn.cast(bound, x.dtype) for bound in (min, max)))
+
+
+@op("Clip", since=6)
+def clip_6(x: Tensor, *, min: float = -_LARGEST_FLOAT, max: float = _LARGEST_FLOAT) -> Tensor:
     return tn.clip(x, min, max)
 
 

@@ -1,10 +1,10 @@
 """ONNX's rules of broadcasting, where they are not NumPy's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from onnxkiln import dims
 from onnxkiln import tensor as tn
-from onnxkiln.dims import Shape
+from onnxkiln.dims import Shape, Size
 from onnxkiln.ops.registry import op
 from onnxkiln.tensor import Tensor
 
@@ -19,7 +19,7 @@ def fitted(x: Tensor, shape: Shape) -> Tensor:
     return tn.broadcast_to(x, [1 if have == 1 else want for have, want in pairs])
 
 
-def exactly(name: str, x: Tensor, shape: Shape) -> Tensor:
+def exactly(name: str, x: Tensor, shape: Sequence[Size]) -> Tensor:
     """An operand that must have this shape."""
     fits = x.rank == len(shape) and dims.all_of(*map(dims.eq, x.shape, shape))
     tn.require(fits, name + " has shape {}; expected {}", x.shape, shape)

@@ -8,18 +8,13 @@ from onnxkiln.dims import Size
 from onnxkiln.dtypes import DType
 from onnxkiln.errors import ModelError, OperandError
 from onnxkiln.ops.attention import scaled, split_heads
+from onnxkiln.ops.broadcasting import exactly
 from onnxkiln.ops.registry import choice, op
 from onnxkiln.tensor import Tensor
 
 
-def _exactly(x: Tensor, shape: Sequence[Size], name: str) -> Tensor:
-    fits = x.rank == len(shape) and dims.all_of(*map(dims.eq, x.shape, shape))
-    tn.require(fits, name + " has shape {}; expected {}", x.shape, shape)
-    return tn.reshape(x, shape)
-
-
 def _initial_state(past: Tensor | None, shape: Sequence[Size], dtype: DType) -> Tensor:
-    return tn.full(shape, 0, dtype) if past is None else tn.cast(_exactly(past, shape, "past_state"), dtype)
+    return tn.full(shape, 0, dtype) if past is None else tn.cast(exactly("past_state", past, shape), dtype)
 
 
 def _state_heads(q_heads: int, kv_heads: int, v_heads: int) -> int:
@@ -71,14 +66,14 @@ def linear_attention(
     v = split_heads(tn.widen(value), heads, "kv_num_heads")
     (batch, length, _, depth), width = q.shape, v.shape[3]
     k = split_heads(
-        _exactly(tn.widen(key), [batch, length, kv_num_heads * depth], "key"), kv_num_heads, "kv_num_heads"
+        exactly("key", tn.widen(key), [batch, length, kv_num_heads * depth]), kv_num_heads, "kv_num_heads"
     )
 
     # From here on, each token has a matrix for each of the state's heads.
     tokens = (batch, length, heads)
     q = tn.reshape(_repeated(q, repeats), [*tokens, group, depth])
     k = tn.unsqueeze(_repeated(k, repeats), 3)
-    v = tn.unsqueeze(_exactly(v, [*tokens, width], "value, split into heads,"), 3)
+    v = tn.unsqueeze(exactly("value, split into heads,", v, [*tokens, width]), 3)
     if decay is not None:
         kept = tn.exp(split_heads(tn.widen(decay), heads, "kv_num_heads"))
         decay = tn.broadcast_to(tn.unsqueeze(kept, 4), [*tokens, depth, 1])
@@ -138,8 +133,8 @@ def causal_conv_with_state(
     tn.require(dims.gt(taps, 0), "the weight has shape {}, with no taps", weight.shape)
     history = (taps - 1) * dilation
     samples = tn.concat([_initial_state(past_state, [batch, channels, history], x.dtype), x], 2)
-    products = tn.windows(samples, [taps], [1], [dilation]) * _exactly(weight, [channels, 1, taps], "weight")
+    products = tn.windows(samples, [taps], [1], [dilation]) * exactly("weight", weight, [channels, 1, taps])
     y = tn.reduce_sum(products, 3)
     if bias is not None:
-        y = y + tn.unsqueeze(_exactly(bias, [channels], "bias"), 1)
+        y = y + tn.unsqueeze(exactly("bias", bias, [channels]), 1)
     return y if activation == "none" else y * tn.sigmoid(y), tn.narrow(samples, 2, length, history)

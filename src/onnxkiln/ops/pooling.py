@@ -7,8 +7,9 @@ from typing import Any, Self
 from onnxkiln import dims
 from onnxkiln import tensor as tn
 from onnxkiln.dims import Shape, Size
-from onnxkiln.dtypes import INT64
+from onnxkiln.dtypes import INT64, STRING
 from onnxkiln.errors import ModelError, OperandError
+from onnxkiln.ops.broadcasting import exactly
 from onnxkiln.ops.registry import choice, op
 from onnxkiln.ops.window import Window
 from onnxkiln.prims.scalars import identity
@@ -163,8 +164,7 @@ def max_unpool(
     strides: Sequence[int] = (),
 ) -> Tensor:
     window = _window(x, kernel_shape, strides, (), pads, "NOTSET")
-    fits = indices.rank == x.rank and dims.all_of(*map(dims.eq, indices.shape, x.shape))
-    tn.require(fits, "the indices have shape {}, but the values have shape {}", indices.shape, x.shape)
+    exactly("the input of indices", indices, x.shape)
     if output_shape is None:
         axes = zip(x.shape[2:], window.strides, window.spans, window.pads)
         shape = [*x.shape[:2], *((n - 1) * stride + span - sum(pair) for n, stride, span, pair in axes)]
@@ -186,6 +186,8 @@ def col2im(
     strides: Sequence[int] = (),
 ) -> Tensor:
     tn.require(x.rank == 3, "expected a shape [batch, channels * block, blocks], found {}", x.shape)
+    if x.dtype == STRING:
+        raise OperandError("blocks are added up, which is not defined for strings")
     lengths, taps = image_shape.sizes(), block_shape.sizes()
     block = dims.product(taps)
     batch, channels = x.shape[0], x.shape[1] // dims.maximum(block, 1)

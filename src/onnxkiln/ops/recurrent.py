@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from onnxkiln import dims
 from onnxkiln import tensor as tn
 from onnxkiln.dims import Size
 from onnxkiln.dtypes import INT64
 from onnxkiln.errors import ModelError, OperandError
+from onnxkiln.ops.broadcasting import exactly
 from onnxkiln.ops.registry import choice, op
 from onnxkiln.tensor import Tensor
 
@@ -101,15 +101,15 @@ class _Layer:
         (steps, batch, features), sides = x.shape, self.directions
         hidden = r.shape[2] if self.hidden_size is None else self.hidden_size
         width = self.gates * hidden
-        w, r = _shaped("W", w, sides, width, features), _shaped("R", r, sides, width, hidden)
-        biases = None if b is None else _shaped("B", b, sides, 2 * width)
+        w, r = exactly("W", w, [sides, width, features]), exactly("R", r, [sides, width, hidden])
+        biases = None if b is None else exactly("B", b, [sides, 2 * width])
         shape = (batch, sides, hidden) if self.layout else (sides, batch, hidden)
         states = [
-            self.time_major(tn.full(shape, 0, x.dtype) if s is None else _shaped("a state", s, *shape))
+            self.time_major(tn.full(shape, 0, x.dtype) if s is None else exactly("a state", s, shape))
             for s in initial
         ]
         if lengths is not None:
-            lengths = tn.unsqueeze(tn.cast(_shaped("sequence_lens", lengths, batch), INT64), 1)
+            lengths = tn.unsqueeze(tn.cast(exactly("sequence_lens", lengths, [batch]), INT64), 1)
             tn.require_all((lengths >= 0) & (lengths <= steps), "a sequence length is out of range")
 
         def sweep(side: int) -> list[Tensor]:
@@ -123,12 +123,6 @@ class _Layer:
         ys, *finals = zip(*map(sweep, range(sides)))
         y = tn.move_axis(tn.stack(ys, 1), 2, 0) if self.layout else tn.stack(ys, 1)
         return (y, *(tn.stack(final, self.layout) for final in finals))
-
-
-def _shaped(name: str, x: Tensor, *shape: Size) -> Tensor:
-    fits = x.rank == len(shape) and dims.all_of(*map(dims.eq, x.shape, shape))
-    tn.require(fits, f"expected shape {{}} for {name}, found {{}}", shape, x.shape)
-    return tn.reshape(x, shape)
 
 
 def _transposed(weights: Tensor, side: int) -> Tensor:
@@ -180,7 +174,7 @@ def rnn(
     return layer.run(x, w, r, b, sequence_lens, [initial_h], cell_of)
 
 
-@op("GRU", widen=True)
+@op("GRU", since=3, widen=True)
 def gru(
     x: Tensor,
     w: Tensor,
@@ -216,6 +210,12 @@ def gru(
     return layer.run(x, w, r, b, sequence_lens, [initial_h], cell_of)
 
 
+@op("GRU", widen=True)
+def gru_1(*inputs: Any, direction: str = "forward", **attributes: Any) -> tuple[Tensor, ...]:
+    """The first schema misspells its default direction, and a model may write that out."""
+    return gru(*inputs, direction="forward" if direction == "foward" else direction, **attributes)
+
+
 @op("LSTM", widen=True)
 def lstm(
     x: Tensor,
@@ -236,7 +236,7 @@ def lstm(
         f, g, squash = layer.functions(side)
         peepholes: Sequence[Tensor | None] = [None] * 3
         if p is not None:
-            peepholes = _pieces(tn.at(_shaped("P", p, layer.directions, 3 * weights.shape[0]), 0, side), 3)
+            peepholes = _pieces(tn.at(exactly("P", p, [layer.directions, 3 * weights.shape[0]]), 0, side), 3)
         pi, po, pf = peepholes
 
         def gate(total: Tensor, peephole: Tensor | None, c: Tensor) -> Tensor:

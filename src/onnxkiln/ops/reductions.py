@@ -105,9 +105,14 @@ def cum_prod(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -
     return _running("mul", 1, x, axis, exclusive, reverse)
 
 
+def one_axis(axis: Tensor, rank: int) -> int:
+    """An axis that is an input, counted from the front."""
+    tn.require(dims.eq(axis.size, 1), "expected one axis, found shape {}", axis.shape)
+    return tn.normal_axis(axis.ints()[0], rank)
+
+
 def _running(combiner: str, neutral: int, x: Tensor, where: Tensor, exclusive: int, reverse: int) -> Tensor:
-    tn.require(dims.eq(where.size, 1), "expected one axis, found shape {}", where.shape)
-    axis = tn.normal_axis(where.ints()[0], x.rank)
+    axis = one_axis(where, x.rank)
     x = tn.flip(x, axis) if reverse else x
     if exclusive:
         shifted = tn.pad(x, [(1, 0)] + [(0, 0)] * (x.rank - 1 - axis), fill=neutral)

@@ -242,7 +242,6 @@ def resize(
 
 
 @op("Resize", since=10)
-@op("Upsample", since=7)
 def resize_from_corner(x: Tensor, scales: Tensor, *, mode: str = "nearest") -> Tensor:
     choice("mode", mode, "nearest", "linear")
     plan = _by_scales(x, range(x.rank), scales)
@@ -259,9 +258,15 @@ def _nearest_from_corner(x: Tensor, axis: _Axis) -> Tensor:
     return tn.gather(x, [index], axis.index)
 
 
+@op("Upsample", since=7)
+def upsample(x: Tensor, scales: Tensor, *, mode: str = "nearest") -> Tensor:
+    tn.require_all(scales >= 1, "the scales must be at least 1; Resize can shrink an axis")
+    return resize_from_corner(x, scales, mode=mode)
+
+
 @op("Upsample")
 def upsample_image(x: Tensor, *, height_scale: float, width_scale: float, mode: str = "nearest") -> Tensor:
     choice("mode", mode, "nearest", "bilinear")
     tn.require(x.rank == 4, "expected a shape [batch, channels, height, width], found {}", x.shape)
     scales = tn.constant([1, 1, height_scale, width_scale], dtypes.FLOAT32)
-    return resize_from_corner(x, scales, mode=mode.removeprefix("bi"))
+    return upsample(x, scales, mode=mode.removeprefix("bi"))

@@ -7,6 +7,7 @@ from onnxkiln import tensor as tn
 from onnxkiln.dims import Size
 from onnxkiln.dtypes import FLOAT64
 from onnxkiln.errors import ModelError, OperandError
+from onnxkiln.ops.broadcasting import exactly
 from onnxkiln.ops.convolution import conv
 from onnxkiln.ops.interpolation import Filter, as_real, clamped, filler, saturated, total, within
 from onnxkiln.ops.registry import choice, op
@@ -122,7 +123,7 @@ def deform_conv(
         raise ModelError(f"offset_group is {offset_group}; expected a positive number")
     window = Window.over(x, w.shape[2:], strides, dilations, pads, "NOTSET")
     if kernel_shape:
-        _require_shape("the weights", w, [*w.shape[:2], *kernel_shape])
+        exactly("W", w, [*w.shape[:2], *kernel_shape])
     (batch, channels, *lengths), taps = x.shape, window.taps
     fits = dims.all_of(dims.eq(channels, w.shape[1] * group), dims.eq(channels % offset_group, 0))
     message = "an input of shape {} does not fit weights of shape {} in {} groups and {} offset groups"
@@ -131,7 +132,7 @@ def deform_conv(
     counts = tn.window_counts(padded, taps, window.strides, window.dilations)
     rank, block, images = len(taps), dims.product(taps), batch * offset_group
 
-    _require_shape("the offsets", offset, [batch, offset_group * block * rank, *counts])
+    exactly("offset", offset, [batch, offset_group * block * rank, *counts])
     offset = tn.reshape(offset, [images, 1, *taps, rank, *counts])
     positions = [
         tn.at(offset, 2 + rank, axis) + tn.cast(window.places(axis, counts) - before, x.dtype)
@@ -141,12 +142,7 @@ def deform_conv(
         tn.reshape(x, [images, channels // offset_group, *lengths]), positions, Filter(), "zeros"
     )
     if mask is not None:
-        _require_shape("the mask", mask, [batch, offset_group * block, *counts])
+        exactly("mask", mask, [batch, offset_group * block, *counts])
         columns *= tn.reshape(mask, [images, 1, *taps, *counts])
     pointwise = tn.reshape(w, [w.shape[0], w.shape[1] * block, *[1] * rank])
     return conv(tn.reshape(columns, [batch, channels * block, *counts]), pointwise, bias, group=group)
-
-
-def _require_shape(what: str, x: Tensor, shape: Sequence[Size]) -> None:
-    fits = x.rank == len(shape) and dims.all_of(*map(dims.eq, x.shape, shape))
-    tn.require(fits, f"expected {what} to have shape {{}}, found {{}}", shape, x.shape)

@@ -7,6 +7,7 @@ from onnxkiln import tensor as tn
 from onnxkiln.dims import Size
 from onnxkiln.dtypes import FLOAT32, INT64, STRING, Array
 from onnxkiln.errors import ModelError, OperandError
+from onnxkiln.ops.reductions import one_axis
 from onnxkiln.ops.registry import choice, op
 from onnxkiln.tensor import Item, Tensor
 
@@ -48,6 +49,13 @@ def size(x: Tensor) -> Tensor:
 
 
 @op("Reshape")
+def reshape_by_attribute(x: Tensor, shape: Tensor | None = None) -> Tensor:
+    if shape is None:
+        raise ModelError("the attribute 'shape' is missing")
+    return reshape(x, shape)
+
+
+@op("Reshape", since=5)
 def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     wanted = _lengths(shape)
 
@@ -117,12 +125,34 @@ def tile(x: Tensor, repeats: Tensor) -> Tensor:
     return tn.reshape(repeated, [a * b for a, b in zip(repeated.shape[::2], repeated.shape[1::2])])
 
 
+@op("Tile")
+def tile_one_axis(x: Tensor, tiles: Tensor, axis: Tensor) -> Tensor:
+    count, chosen = _whole("tiles", tiles).as_size(), one_axis(_whole("axis", axis), x.rank)
+    return tile(x, tn.from_sizes([count if i == chosen else 1 for i in range(x.rank)]))
+
+
+def _whole(name: str, x: Tensor) -> Tensor:
+    """The first opset gives some counts the type of the data, which is a float."""
+    whole = tn.cast(x, INT64)
+    tn.require_all(tn.equal(tn.cast(whole, x.dtype), x), f"the input '{name}' must hold whole numbers")
+    return whole
+
+
 @op("Concat")
 def concat(*parts: Tensor, axis: int = 1) -> Tensor:
     return tn.concat(parts, axis)
 
 
 @op("Split")
+def split_1(
+    x: Tensor, lengths: Tensor | None = None, split: Tensor | None = None, *, axis: int = 0, outputs: int
+) -> tuple[Tensor, ...]:
+    if lengths is not None and split is not None:
+        raise ModelError("it has 'split' both as an input and as an attribute")
+    return split_(x, split if lengths is None else _whole("split", lengths), axis=axis, outputs=outputs)
+
+
+@op("Split", since=2)
 def split_(
     x: Tensor, split: Tensor | None = None, *, axis: int = 0, num_outputs: int | None = None, outputs: int
 ) -> tuple[Tensor, ...]:

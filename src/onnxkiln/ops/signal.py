@@ -13,6 +13,7 @@ from onnxkiln import tensor as tn
 from onnxkiln.dims import Size
 from onnxkiln.dtypes import FLOAT64, INT64, DType
 from onnxkiln.errors import OperandError
+from onnxkiln.ops.reductions import one_axis
 from onnxkiln.ops.registry import choice, op
 from onnxkiln.tensor import Tensor
 
@@ -145,7 +146,7 @@ def dft(
     onesided: int = 0,
 ) -> Tensor:
     signal = _as_signal(x)
-    along = tn.normal_axis(-2 if axis is None else _one_axis(axis), x.rank)
+    along = x.rank - 2 if axis is None else one_axis(axis, x.rank)
     if along == x.rank - 1:
         raise OperandError("the last axis holds the real and imaginary parts, so it cannot be transformed")
     signal = tn.move_axis(signal, along, -2)
@@ -159,11 +160,6 @@ def dft(
     else:
         y = _inverse(_fitted(signal, n))
     return tn.move_axis(y, -2, along)
-
-
-def _one_axis(axis: Tensor) -> int:
-    tn.require(dims.eq(axis.size, 1), "expected one axis, found shape {}", axis.shape)
-    return axis.ints()[0]
 
 
 @op("DFT", since=17, widen=True)
