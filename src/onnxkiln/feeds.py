@@ -1,6 +1,7 @@
 """The user's values on their way in: checked against the model's inputs, and made plain arrays."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -65,10 +66,11 @@ def _array(value: Any, dtype: DType | None, name: str) -> Array:
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     if dtype is not None and array.dtype != dtype:
-        if not (type(value) in (list, tuple, int, float, bool) and _holds(dtype, array)):
+        fitted = _fitted(value, array, dtype) if type(value) in (list, tuple, int, float, bool) else None
+        if fitted is None:
             found = "None" if value is None else f"of type {array.dtype}"
             raise InputError(f"the input '{name}' is {found}; expected {dtype}. Convert it with astype")
-        array = array.astype(dtype)
+        array = fitted
     if array.dtype not in dtypes.NAMES:
         raise InputError(f"the input '{name}' is of type {array.dtype}, which ONNX does not have")
     if array.dtype == dtypes.BOOL:
@@ -76,12 +78,18 @@ def _array(value: Any, dtype: DType | None, name: str) -> Array:
     return np.require(array, requirements=["C_CONTIGUOUS", "ALIGNED"])
 
 
-def _holds(dtype: DType, numbers: Array) -> bool:
-    """Whether Python's own numbers, which have no fixed type, can take this one."""
+def _fitted(value: Any, numbers: Array, dtype: DType) -> Array | None:
+    """Python's own numbers, which have no fixed type, in this one; None if it cannot hold them."""
     if numbers.dtype.kind not in "biuf":
-        return False
-    with np.errstate(all="ignore"):
-        return dtypes.is_float(dtype) or bool(np.array_equal(numbers.astype(dtype), numbers))
+        return None
+    if dtypes.is_float(dtype):
+        return numbers.astype(dtype)
+    if numbers.dtype.kind == "f" and dtype.kind in "iu":
+        numbers = np.asarray(value, object)  # NumPy reads [2**63 + 1, 1] as floats, and rounds it
+    with suppress(OverflowError, ValueError), np.errstate(all="ignore"):
+        if np.array_equal(fitted := numbers.astype(dtype), numbers):
+            return fitted
+    return None
 
 
 def _text(item: object) -> str:
