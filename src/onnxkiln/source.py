@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from onnxkiln.errors import InputError, ModelError
-from onnxkiln.frontend import pytorch
+from onnxkiln.frontend import external, pytorch
 from onnxkiln.options import Override
 
 if TYPE_CHECKING:
@@ -115,10 +115,21 @@ class Source:
         return contents
 
     def _open(self, name: str) -> io.BufferedReader | io.BytesIO:
+        if self.attached:
+            return io.BytesIO(self.attached[name])
         try:
-            return io.BytesIO(self.attached[name]) if self.attached else open(f"{self.folder}/{name}", "rb")
-        except OSError as error:
-            raise ModelError(f"cannot read the model's external data {name}: {error.strerror}") from error
+            return external.located(self.folder or Path(), name).open("rb")
+        except (OSError, ValueError) as error:
+            raise ModelError(f"cannot read the model's external data {name}: {error}") from error
+
+    def _stamps(self, names: Iterable[str]) -> dict[str, tuple[int, ...]]:
+        """What changes when a file is written to. The reader reports those that are missing."""
+        stamps: dict[str, tuple[int, ...]] = {}
+        for name in names if self.folder else ():
+            with suppress(OSError, ValueError):
+                status = external.located(self.folder or Path(), name).stat()
+                stamps[name] = status.st_ino, status.st_size, status.st_mtime_ns
+        return stamps
 
     def _pin(self, digests: Mapping[str, str]) -> None:
         for name, digest in digests.items():
@@ -129,12 +140,24 @@ class Source:
     def _contents(self) -> tuple[Graph, dict[str, Any]]:
         from onnxkiln.frontend import reader
 
-        model = reader.parse(self.data, str(self.path or "the data given"))
-        reader.override_lengths(model, self.overrides)
+        model = self._parsed()
+        names = reader.external_files(model)
+        stamps = self._stamps(names)
         with self._data_folder() as folder:
             graph = reader.read(model, folder)
-        self._pin(self.digests(reader.external_files(model)))
+        digests = self.digests(names)
+        # Else the cache would keep the old weights under the digest of the new.
+        for name, _ in stamps.items() ^ self._stamps(names).items():
+            raise ModelError(f"the file {name} changed while it was read; open the model again")
+        self._pin(digests)
         return graph, reader.metadata(model)
+
+    def _parsed(self) -> Any:
+        from onnxkiln.frontend import reader
+
+        model = reader.parse(self.data, str(self.path or "the data given"))
+        reader.override_lengths(model, self.overrides)
+        return model
 
     @contextmanager
     def _data_folder(self) -> Iterator[Path | None]:
@@ -150,15 +173,15 @@ class Source:
 
 
 def read_graph(model: Model) -> Graph:
-    """`Source.of(model).graph` with fewer copies of the weights, for callers that need no cache key."""
+    """`Source.of(model).graph` for callers that need no cache key: it copies less, and hashes less."""
     from onnxkiln.frontend import reader
 
-    if isinstance(model, Source):
+    if isinstance(model, Source) and (model.pinned or model.attached or "_contents" in vars(model)):
         return model.graph
     proto: Any = model
     if type(model).__name__ == "ModelProto" and proto.ir_version and proto.HasField("graph"):
         return reader.read(proto, None)
     source = Source.of(model)
-    proto, folder = reader.parse(source.data, str(source.path or "the data given")), source.folder
+    proto, folder = source._parsed(), source.folder
     del source  # the file's bytes go before the arrays come
     return reader.read(proto, folder)

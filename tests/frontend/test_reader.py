@@ -1,10 +1,12 @@
 import numpy as np
 import onnx
 import pytest
-from onnx import helper
-from support import ENGINES, assert_same, check, ints, model, node, normal
+from onnx import helper, numpy_helper
+from support import ENGINES, assert_same, check, graph, ints, model, node, normal
 
-from onnxkiln import InferenceSession, ModelError, OnnxkilnError
+from onnxkiln import InferenceSession, InputError, ModelError, OnnxkilnError
+from onnxkiln.frontend import reader
+from onnxkiln.source import Source, read_graph
 
 FEEDS, W = {"x": normal(3)}, normal(3, seed=1)
 
@@ -39,6 +41,67 @@ def test_an_input_declared_twice_is_refused():
     proto.graph.input.append(proto.graph.input[0])
     with pytest.raises(ModelError, match="'x' is declared 2 times"):
         InferenceSession(proto)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "message"),
+    [
+        ([{"f": 0.1}, {"f": 0.2}], "'alpha' twice"),
+        ([{"i": 2}], "'alpha' is FLOAT, but its value is in the field 'i'"),
+        ([{"ref_attr_name": "slope"}], "not in a function"),
+    ],
+)
+def test_an_attribute_with_no_single_value_is_refused(attributes, message):
+    relu = node("LeakyRelu", "x")
+    for fields in attributes:
+        relu.attribute.add(name="alpha", type=onnx.AttributeProto.FLOAT, **fields)
+    with pytest.raises(ModelError, match=message):
+        InferenceSession(model([relu], FEEDS))
+
+
+def test_an_initializer_with_no_name_is_refused():
+    with pytest.raises(ModelError, match="has no name"):
+        InferenceSession(model([node("Clip", "x _")], FEEDS, constants={"": np.float32(0)}))
+
+
+def test_a_name_that_is_read_before_it_is_shadowed_is_refused():
+    branch = graph([node("Neg", "x", "u"), node("Abs", "w", "x")], outputs="u")
+    nodes = [node("If", "c", then_branch=branch, else_branch=branch)]
+    with pytest.raises(ModelError, match="'x', which an outer graph and a later node both define"):
+        InferenceSession(model(nodes, FEEDS, constants={"c": True, "w": W}))
+
+
+def test_an_opset_that_onnx_cannot_look_up_is_refused():
+    with pytest.raises(ModelError, match="cannot have the opset"):
+        InferenceSession(model([node("Binarizer", "x", domain="ai.onnx.ml")], FEEDS, ml_opset=2**40))
+
+
+def sparse_result(values, indices, shape):
+    values, indices = numpy_helper.from_array(np.float32(values)), numpy_helper.from_array(np.array(indices))
+    constant = node("Constant", "", sparse_value=helper.make_sparse_tensor(values, indices, shape))
+    return InferenceSession(model([constant], {}), engine="numpy").run(None, {})[0].tolist()
+
+
+def test_sparse_indices_are_flat_or_coordinates():
+    expected = [[0, 5, 0], [0, 0, 6]]
+    assert sparse_result([5, 6], [1, 5], [2, 3]) == expected
+    assert sparse_result([5, 6], [[0, 1], [1, 2]], [2, 3]) == expected
+    assert sparse_result([5], [0], []) == 5
+
+
+@pytest.mark.parametrize("indices", [[0, 1], [1.0], 1, [[1]], [[[0], [1]]], [-1], [6], [[0, 3]]], ids=str)
+def test_sparse_indices_that_do_not_fit_are_refused(indices):
+    with pytest.raises(ModelError, match="sparse tensor"):
+        sparse_result([5], indices, [2, 3])
+
+
+def test_python_integers_are_fed_exactly_or_not_at_all():
+    session = InferenceSession(model([node("Identity", "x")], {"x": np.uint64([0, 0])}), engine="numpy")
+    for numbers in ([2**63 + 1, 1], [2**64 - 1, 0], [2**53 + 1, 1.0]):
+        assert session.run(None, {"x": numbers})[0].tolist() == numbers
+    for numbers in ([2**63, -1], [1, 0.5], [1, np.nan], [1, np.inf]):
+        with pytest.raises(InputError, match="expected uint64"):
+            session.run(None, {"x": numbers})
 
 
 def test_an_opset_from_the_future_is_refused():
@@ -115,6 +178,47 @@ def test_a_session_from_the_cache_never_mixes_old_and_new_external_data(tmp_path
     assert_same(cached.run(None, FEEDS), [FEEDS["x"] + W])
     with pytest.raises(ModelError, match=r"w\.bin.*changed"):
         cached.run(["w"], FEEDS)
+
+
+def test_external_data_that_changes_as_it_is_read_is_refused(tmp_path, monkeypatch):
+    path, read = save_with_external_data(tmp_path), reader.read
+    W.tofile(tmp_path / "w.bin")
+    monkeypatch.setattr(reader, "read", lambda *args: (read(*args), normal(4).tofile(tmp_path / "w.bin"))[0])
+    with pytest.raises(ModelError, match=r"w\.bin changed while it was read"):
+        InferenceSession(path, engine="numpy")
+
+
+def test_a_graph_alone_is_read_without_hashing_external_data(tmp_path, monkeypatch):
+    W.tofile(tmp_path / "w.bin")
+    monkeypatch.delattr(Source, "digests")
+    assert_same(read_graph(Source.of(save_with_external_data(tmp_path))).initializers["w"], W)
+
+
+def save_with_external_default(folder, location, *, called):
+    proto = onnx.load(path := save_with_external_data(folder, location), load_external_data=False)
+    constant = node("Constant", "", "b")
+    constant.attribute.add(name="value", ref_attr_name="t", type=onnx.AttributeProto.TENSOR)
+    default = helper.make_attribute("t", proto.graph.initializer[0])
+    proto = model([node("F", "", domain="local") if called else node("Neg", "x")], FEEDS)
+    proto.functions.append(
+        helper.make_function("local", "F", [], ["b"], [constant], proto.opset_import, [], [default])
+    )
+    path.write_bytes(proto.SerializeToString())
+    return path
+
+
+def test_a_functions_default_in_a_changed_file_gets_no_stale_code(tmp_path):
+    path = save_with_external_default(tmp_path, "w.bin", called=True)
+    for weights in (W, -W):
+        weights.tofile(tmp_path / "w.bin")
+        assert_same(InferenceSession(path, engine="native").run(None, FEEDS), [weights])
+
+
+def test_not_even_an_unused_function_may_name_a_file_outside_the_folder(tmp_path):
+    """A pickle would take the file along."""
+    W.tofile(tmp_path / "w.bin")
+    with pytest.raises(ModelError, match="outside the model's folder"):
+        InferenceSession(save_with_external_default(tmp_path / "model", "../w.bin", called=False))
 
 
 @pytest.mark.parametrize("entries", [{"offset": 8}, {"offset": -4}, {"offset": "far"}, {"location": ""}])

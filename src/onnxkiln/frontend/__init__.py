@@ -1,1 +1,1 @@
-"""Reading models. No other package imports onnx or onnx_ir."""
+"""Reading models. No other package imports onnx."""

@@ -1,8 +1,12 @@
 """External data, which must lie inside the model's folder."""
 
-from pathlib import Path
+from __future__ import annotations
 
-import onnx
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # a start from the cache finds the files without importing onnx
+    import onnx
 
 
 def contents(proto: onnx.TensorProto, folder: Path, nbytes: int) -> bytes:
@@ -22,11 +26,8 @@ def located(folder: Path, location: str) -> Path:
     """In a Hugging Face cache, the files of a snapshot are links to the folder `blobs` beside it."""
     try:
         folder, path = folder.resolve(), (folder / location).resolve()
-    except (
-        RuntimeError,
-        ValueError,
-        TypeError,
-    ) as error:  # a cycle of links, a NUL, or bytes that are no text
+    except (RuntimeError, ValueError, TypeError) as error:
+        # A cycle of links, a NUL, or bytes that are no text.
         raise ValueError(f"cannot find the external data {location!r}: {error}") from error
     blobs = [parent.with_name("blobs") for parent in folder.parents if parent.name == "snapshots"]
     is_linked = path.parent in blobs and ".." not in Path(location).parts and not Path(location).is_absolute()

@@ -3,7 +3,7 @@
 import graphlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,16 +12,27 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from onnxkiln import limits
 from onnxkiln.dtypes import Port, Type
 from onnxkiln.errors import ModelError, OnnxkilnError, UnsupportedError
+from onnxkiln.frontend import functions
 from onnxkiln.frontend.graph import Graph, Node
+from onnxkiln.frontend.protos import defined_in, domain_of, label_of, opsets_of
 from onnxkiln.frontend.schemas import Schema
 from onnxkiln.frontend.types import array_of, dense_array_of, port_of, type_of
 from onnxkiln.ops import registry
 from onnxkiln.options import Override
 
 _Attribute = onnx.AttributeProto
+_FIELDS = {
+    _Attribute.FLOAT: "f",
+    _Attribute.INT: "i",
+    _Attribute.STRING: "s",
+    _Attribute.TENSOR: "t",
+    _Attribute.GRAPH: "g",
+    _Attribute.FLOATS: "floats",
+    _Attribute.INTS: "ints",
+    _Attribute.STRINGS: "strings",
+}
 
 
 def parse(data: bytes, name: str) -> onnx.ModelProto:
@@ -76,7 +87,8 @@ def external_files(model: onnx.ModelProto) -> list[str]:
 def _tensors(owner: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.TensorProto]:
     sparse = list(getattr(owner, "sparse_initializer", ()))
     yield from getattr(owner, "initializer", ())
-    for attribute in (attribute for node in owner.node for attribute in node.attribute):
+    defaults = getattr(owner, "attribute_proto", ())
+    for attribute in (*defaults, *(attribute for node in owner.node for attribute in node.attribute)):
         yield from (attribute.t, *attribute.tensors)
         sparse.append(attribute.sparse_tensor)
         if attribute.HasField("g"):
@@ -85,13 +97,13 @@ def _tensors(owner: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.Tenso
 
 
 def read(model: onnx.ModelProto, folder: Path | None) -> Graph:
+    proto, opsets = model.graph, opsets_of(model.opset_import) or {"": 1}
     if model.functions:
-        model = _inlined(model)
-    opsets = _opsets(model.opset_import) or {"": 1}
+        proto, opsets = functions.inlined(model)
     newest = onnx.defs.onnx_opset_version()
     if opsets.get("", 0) > newest:
         raise UnsupportedError(f"the model uses opset {opsets['']}, and the installed onnx knows {newest}")
-    graph = _Reader(opsets, folder).graph(model.graph)
+    graph = _Reader(opsets, folder).graph(proto)
     for name in graph.captures:
         reader = next((node.label for node in graph.nodes if name in node.reads), "the graph's output list")
         raise ModelError(f"{reader} reads the value '{name}', which nothing defines")
@@ -101,7 +113,7 @@ def read(model: onnx.ModelProto, folder: Path | None) -> Graph:
 def function_body(node: Node, types: Sequence[Type | None], ranks: Sequence[int | None]) -> Graph:
     assert node.schema is not None
     function = node.schema.body(types, ranks)
-    reader = _Reader({**node.schema.opsets, **_opsets(function.opset_import)}, None, node.label)
+    reader = _Reader({**node.schema.opsets, **opsets_of(function.opset_import)}, None, node.label)
     wanted = zip(function.output, node.outputs)
     return Graph(
         tuple(Port(name, None, None) for name in function.input),
@@ -111,52 +123,14 @@ def function_body(node: Node, types: Sequence[Type | None], ranks: Sequence[int 
     )
 
 
-def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
-    if _inlined_size(model) > limits.MOST_INLINED_NODES:
-        raise UnsupportedError(
-            f"the model's functions expand to more than {limits.MOST_INLINED_NODES:,} nodes"
-        )
-    import onnx_ir as ir  # slow to import, and few models need it
-    from onnx_ir.passes.common import InlinePass
-
-    try:
-        return ir.to_proto(InlinePass()(ir.from_proto(model)).model)
-    except Exception as error:
-        raise ModelError(f"cannot inline the model's functions: {error.__cause__ or error}") from error
-
-
-def _inlined_size(model: onnx.ModelProto) -> int:
-    def calls(owner: onnx.GraphProto | onnx.FunctionProto) -> Iterator[tuple[str, str, str]]:
-        for node in owner.node:
-            yield node.domain, node.op_type, node.overload
-            yield from (call for attribute in node.attribute for call in calls(attribute.g))
-
-    bodies = {(f.domain, f.name, f.overload): list(calls(f)) for f in model.functions}
-    sizes: dict[tuple[str, str, str], int] = {}
-    try:
-        for key in graphlib.TopologicalSorter(bodies).static_order():
-            sizes[key] = 1 + sum(map(sizes.__getitem__, bodies.get(key, ())))
-    except graphlib.CycleError as error:
-        raise ModelError(
-            f"the function '{error.args[1][0][1]}' is recursive: it comes to call itself"
-        ) from error
-    return sum(sizes.get(call, 1) for call in calls(model.graph))
-
-
-def _opsets(imports: Collection[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    return {_domain(entry.domain): entry.version for entry in sorted(imports, key=lambda e: e.version)}
-
-
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
-
-
 @dataclass(frozen=True)
 class _Reader:
     opsets: Mapping[str, int]
     folder: Path | None
     label: str = ""
     """In a schema's function body, every node goes by the name of the user's node."""
+    scopes: tuple[Collection[str], ...] = ()
+    """The names that the graphs around this one define."""
 
     def graph(self, proto: onnx.GraphProto) -> Graph:
         initializers = {tensor.name: array_of(tensor, self.folder) for tensor in proto.initializer}
@@ -165,18 +139,21 @@ class _Reader:
         for name, count in Counter(port.name for port in ports).items():
             if count > 1:
                 raise ModelError(f"the input '{name}' is declared {count} times")
+        given = {*initializers, *(port.name for port in ports)}
+        if "" in given:  # it would stand in for every omitted input
+            raise ModelError(f"an input or initializer of the graph '{proto.name}' has no name")
+        inner = replace(self, scopes=(*self.scopes, set(defined_in(proto))))
         return Graph(
             tuple(port for port in ports if port.name not in initializers),
             tuple(map(port_of, proto.output)),
-            _in_order([self.node(node) for node in proto.node], {*initializers, *(p.name for p in ports)}),
+            _in_order([inner.node(node) for node in proto.node], given, self.scopes),
             initializers,
             tuple(port for port in ports if port.name in initializers),
             self.opsets,
         )
 
     def node(self, proto: onnx.NodeProto) -> Node:
-        name = f"'{proto.name}'" if proto.name else f"for '{next(filter(None, proto.output), '')}'"
-        label = self.label or f"node {name} ({proto.op_type})"
+        label = self.label or label_of(proto)
         try:
             return self._resolved(proto, label)
         except OnnxkilnError as error:
@@ -184,7 +161,7 @@ class _Reader:
             raise
 
     def _resolved(self, proto: onnx.NodeProto, label: str) -> Node:
-        domain = _domain(proto.domain)
+        domain = domain_of(proto.domain)
         if domain not in self.opsets:
             raise ModelError(f"the model imports no opset for the domain '{domain or 'ai.onnx'}'")
         operator = registry.find(domain, proto.op_type, self.opsets[domain])
@@ -196,6 +173,7 @@ class _Reader:
                 f"the operator {proto.op_type} of the domain '{domain or 'ai.onnx'}' is not supported"
                 f" at opset {self.opsets[domain]}"
             )
+        _check_attributes(proto.attribute)
         if schema is not None:
             schema.check_node()
         # consumed_inputs was a hint about memory reuse, with no effect on results.
@@ -249,7 +227,24 @@ class _Reader:
         raise UnsupportedError(f"the attribute '{proto.name}' has the unsupported type {kind}")
 
 
-def _in_order(nodes: list[Node], given: set[str]) -> tuple[Node, ...]:
+def _check_attributes(attributes: Sequence[onnx.AttributeProto]) -> None:
+    """Protobuf reads a missing field as 0 or as empty, which would pass for the value."""
+    seen = set()
+    for attribute in attributes:
+        if (name := attribute.name) in seen:
+            raise ModelError(f"it has the attribute '{name}' twice")
+        seen.add(name)
+        if attribute.ref_attr_name:
+            raise ModelError(f"the attribute '{name}' refers to one of a function, but is not in a function")
+        filled = {field.name for field, _ in attribute.ListFields()}.intersection(_FIELDS.values())
+        if filled and attribute.type in _FIELDS and _FIELDS[attribute.type] not in filled:
+            kind = _Attribute.AttributeType.Name(attribute.type)
+            raise ModelError(
+                f"the attribute '{name}' is {kind}, but its value is in the field '{min(filled)}'"
+            )
+
+
+def _in_order(nodes: list[Node], given: set[str], scopes: Sequence[Collection[str]]) -> tuple[Node, ...]:
     """Each node after those it reads from. ONNX asks for that order, but not every exporter keeps it."""
     producers: dict[str, int] = {}
     for position, node in enumerate(nodes):
@@ -260,6 +255,12 @@ def _in_order(nodes: list[Node], given: set[str]) -> tuple[Node, ...]:
     needs = {i: [producers[name] for name in node.reads if name in producers] for i, node in enumerate(nodes)}
     if all(source < position for position, sources in needs.items() for source in sources):
         return tuple(nodes)
+    for position, node in enumerate(nodes):
+        for name in node.reads:
+            if producers.get(name, -1) >= position and any(name in scope for scope in scopes):
+                raise ModelError(
+                    f"{node.label} reads '{name}', which an outer graph and a later node both define"
+                )
     try:
         return tuple(nodes[position] for position in graphlib.TopologicalSorter(needs).static_order())
     except graphlib.CycleError as error:

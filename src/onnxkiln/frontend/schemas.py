@@ -38,6 +38,12 @@ def exists(domain: str, name: str) -> bool:
     return bool(onnx.defs.has(name, domain))
 
 
+def version(domain: str, name: str, opset: int) -> int | None:
+    """The opset that brought the operator's schema."""
+    found = _lookup(domain, name, opset)
+    return found and found[0].since_version
+
+
 @cache
 def _lookup(domain: str, name: str, opset: int) -> tuple[OpSchema, list[_Formal]] | None:
     name, since = _FORERUNNERS.get((domain, name), (name, opset))
@@ -153,7 +159,7 @@ class Schema:
         if not function.node:
             raise UnsupportedError("its schema has no function body for these inputs")
         values = {name: a.default_value for name, a in schema.attributes.items() if a.default_value.type}
-        _fill(function.node, values | {attribute.name: attribute for attribute in self._node.attribute})
+        fill(function.node, values | {attribute.name: attribute for attribute in self._node.attribute})
         return function
 
     def output_types(self, types: Mapping[str, Type | None]) -> list[Type | None]:
@@ -186,14 +192,15 @@ class Schema:
         return onnx.shape_inference.infer_shapes(onnx.helper.make_model(graph, opset_imports=opsets)).graph
 
 
-def _fill(nodes: Sequence[onnx.NodeProto], values: Mapping[str, onnx.AttributeProto]) -> None:
+def fill(nodes: Sequence[onnx.NodeProto], values: Mapping[str, onnx.AttributeProto]) -> None:
+    """Resolve references to a function's attributes. One that has no value leaves the attribute out."""
     for node in nodes:
         for attribute in list(node.attribute):
             name, reference = attribute.name, attribute.ref_attr_name
-            if reference in values:
+            if reference and reference in values:
                 attribute.CopyFrom(values[reference])
                 attribute.name = name
             elif reference:
                 node.attribute.remove(attribute)
             else:
-                _fill(attribute.g.node, values)
+                fill(attribute.g.node, values)

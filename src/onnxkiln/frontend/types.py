@@ -104,11 +104,21 @@ def dense_array_of(proto: onnx.SparseTensorProto, folder: Path | None) -> Array:
         if math.prod(proto.dims) * values.itemsize > limits.MOST_SPARSE_BYTES:
             raise ValueError(f"with its zeros it would take more than {limits.MOST_SPARSE_BYTES:,} bytes")
         dense = np.full(tuple(proto.dims), "" if values.dtype == dtypes.STRING else 0, values.dtype)
-        positions = np.unravel_index(indices, dense.shape) if indices.ndim == 1 else tuple(indices.T)
-        dense.flat[np.ravel_multi_index(positions, dense.shape)] = values
+        dense.flat[_positions(indices, values.size, dense.shape)] = values
     except ValueError as error:
         raise ModelError(f"cannot read the sparse tensor '{proto.values.name}': {error}") from error
     return dense
+
+
+def _positions(indices: Array, count: int, shape: tuple[int, ...]) -> Array:
+    """Each value has a row of coordinates, or one index into the flattened tensor."""
+    if indices.dtype.kind != "i" or indices.shape not in ((count,), (count, len(shape))):
+        raise ValueError(f"it has {count} values, and {indices.dtype} indices of shape {list(indices.shape)}")
+    if indices.ndim == 1:
+        indices, shape = indices[:, None], (math.prod(shape),)
+    if not ((indices >= 0) & (indices < np.array(shape, np.int64))).all():
+        raise ValueError("an index is out of range")
+    return indices @ np.array([math.prod(shape[axis + 1 :]) for axis in range(len(shape))], np.int64)
 
 
 def read_tensor(path: Path) -> Array:

@@ -1,0 +1,48 @@
+"""Small questions about ONNX's messages."""
+
+from collections.abc import Iterable, Iterator
+
+import onnx
+
+from onnxkiln.errors import ModelError
+
+
+def domain_of(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    """Of several versions of one domain, the highest counts."""
+    opsets = {domain_of(entry.domain): entry.version for entry in sorted(imports, key=lambda e: e.version)}
+    for domain, version in opsets.items():
+        if abs(version) >= 2**31:
+            raise ModelError(f"the domain '{domain or 'ai.onnx'}' cannot have the opset {version}")
+    return opsets
+
+
+def label_of(node: onnx.NodeProto) -> str:
+    name = f"'{node.name}'" if node.name else f"for '{next(filter(None, node.output), '')}'"
+    return f"node {name} ({node.op_type})"
+
+
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
+
+
+def nodes_in(owner: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeProto]:
+    """Those of subgraphs too."""
+    for node in owner.node:
+        yield node
+        for graph in subgraphs(node):
+            yield from nodes_in(graph)
+
+
+def given_to(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto | onnx.TensorProto]:
+    """What holds the name of each input and initializer."""
+    return [*graph.input, *graph.initializer, *(tensor.values for tensor in graph.sparse_initializer)]
+
+
+def defined_in(graph: onnx.GraphProto) -> list[str]:
+    """Each name once, without those of subgraphs."""
+    results = (name for node in graph.node for name in node.output)
+    return list(dict.fromkeys([*(value.name for value in given_to(graph)), *results]))
