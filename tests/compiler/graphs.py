@@ -36,14 +36,19 @@ _RARE = [
 _MOST_ELEMENTS = 30_000
 _OPSET = 23
 _MOVES = [*scalars.MOVES, *shapes.MOVES, *layers.MOVES, *control.MOVES]
-_LAYERED = [*_MOVES, *layers.CHAINED * 16, *shapes.CHAINED * 5, *scalars.CHAINED * 8]
+_STYLES = {
+    "mixed": _MOVES,
+    "fused": [*layers.FUSED, *shapes.FUSED, *scalars.FUSED],
+    "layered": [*_MOVES, *layers.CHAINED * 16, *shapes.CHAINED * 5, *scalars.CHAINED * 8],
+}
+"""A fused graph makes a few deep kernels. A layered one is mostly products, one after another."""
 
 
 class Grower:
-    def __init__(self, seed, layered=False):
-        """A layered graph is mostly products, one after another."""
+    def __init__(self, seed):
         self.random = rng = random.Random(seed)
-        self.layered, self.depth = layered, 0
+        self.style, self.depth = list(_STYLES)[seed % len(_STYLES)], 0
+        layered = self.style == "layered"
         self.exotic = not layered and rng.random() < 0.4  # onnxruntime has few kernels for the rare types
         self.types = [np.dtype(each) for each in _COMMON + _RARE * self.exotic]
         self._numbers, self._noise = itertools.count(), np.random.default_rng(seed)
@@ -53,7 +58,7 @@ class Grower:
         if layered and rng.random() < 0.5:  # a batch, which may run in slices
             declared = ["n", *("m" if n == "n" else n for n in declared[1:])]
         self.shapes = {"x": declared, "z": [n if rng.random() < 0.7 else 1 for n in declared]}
-        first = rng.choice(self.types[:6] if layered else self.types)
+        first = rng.choice(self.types if self.style == "mixed" else self.types[:6])
         types = {"x": first, "z": rng.choice([first, first, rng.choice(self.types)])}
         sizes = [(rng.choice([3, 7]), 11), *rng.sample(_SIZES, rng.randint(0, 2))]
         self.feed_sets = [self._feeds(types, n=n, m=m) for n, m in sizes]
@@ -97,7 +102,7 @@ class Grower:
         *names, last = self.values
         read = set(_reads(self.nodes))
         unread = [name for name in names[2:] if name not in read]
-        others = self.random.sample(names, self.random.randint(0, 2 - self.layered))
+        others = self.random.sample(names, self.random.randint(0, 1 + (self.style == "mixed")))
         self.outputs = list(dict.fromkeys([last, *unread[-4:], *others]))
         return self._model(self.nodes, self.feed_sets[0], self.outputs, self.shapes)
 
@@ -111,7 +116,7 @@ class Grower:
         while len(self.values) < goal:
             y = self.name()
             try:
-                nodes = self.random.choice(_LAYERED if self.layered else _MOVES)(self, self.pick(), y)
+                nodes = self.random.choice(_STYLES[self.style])(self, self.pick(), y)
                 self.values[y] = self._results(nodes, y)
             except (Unfit, onnxkiln.OnnxkilnError):
                 continue
@@ -149,7 +154,7 @@ class Grower:
     def pick(self, like=None):
         """Mostly a recent value. `like` is one whose type it must have."""
         names = [x for x in self.values if like is None or self[x].dtype == self[like].dtype]
-        return self.random.choice(names[-2 + self.layered :] if self.chance(0.7) else names)
+        return self.random.choice(names[-1 - (self.style == "mixed") :] if self.chance(0.7) else names)
 
     def operand(self, x):
         """A value or a constant of the same type, which may broadcast with it."""

@@ -25,7 +25,7 @@ _SANITIZED_EVERY = 20
 
 
 def grown(seed):
-    grower = Grower(seed, layered=seed % 3 == 2)
+    grower = Grower(seed)
     return grower, grower.grow(6 + seed % 13)
 
 
@@ -39,7 +39,7 @@ def trial(seed, folder):
     for feeds, expected, _ in cases:
         assert_inferred(proto, feeds, expected)
     hostile = grower.hostile_feeds(0)
-    with tiny_blocks() if grower.layered else nullcontext(), all_work_shared():
+    with tiny_blocks() if grower.style == "layered" else nullcontext(), all_work_shared():
         notes = {"inference", _natively(proto, cases, hostile)}
         if seed % _SANITIZED_EVERY == 0:
             notes.add(_exported(proto, cases, hostile, folder))

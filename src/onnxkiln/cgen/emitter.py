@@ -5,7 +5,6 @@ subexpression is: free of `lane`, so one scalar; a run of memory, so one load; o
 computed lane by lane. Only that last kind is slow, and nothing is impossible.
 """
 
-from collections import ChainMap
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -60,16 +59,21 @@ def vector_type(body: Expr, loop: Local) -> DType | None:
 class Emitter:
     def __init__(self, function: Function, target: Target) -> None:
         self._function, self._out, self._target = function, function.out, target
-        self._known: ChainMap[object, str] = ChainMap()
+        self._scalars: dict[Expr, str] = {}
+        self._vectors: dict[Expr, str] = {}
         self._lanes: Lanes | None = None
         self._in_lane = False
 
     @contextmanager
-    def scope(self, block: AbstractContextManager[None]) -> Iterator[None]:
+    def scope(self, block: AbstractContextManager[None], variable: Local | None = None) -> Iterator[None]:
+        """A block's variable hides any equal one around it, and so all that was computed from that."""
+        outside = self._scalars, self._vectors
+        self._scalars, self._vectors = (
+            {expr: name for expr, name in known.items() if variable not in expr.symbols} for known in outside
+        )
         with block:
-            self._known = self._known.new_child()
             yield
-            self._known = self._known.parents
+        self._scalars, self._vectors = outside
 
     def hoist(self, expr: Expr, inner: Collection[Symbol]) -> None:
         """Compute now whatever does not depend on the inner loops."""
@@ -79,11 +83,11 @@ class Emitter:
             if part in seen:
                 return
             seen.add(part)
-            if part.symbols.isdisjoint(loops) and not isinstance(part, Store | Together):
-                if not self._varies(part):
-                    self.scalar(part)
-                elif self._has_vector_form(part):
-                    self.vector(part)
+            is_steady = part.symbols.isdisjoint(loops) and not isinstance(part, Store | Together)
+            if is_steady and not self._varies(part):
+                self.scalar(part)
+            elif is_steady and self._fits_a_vector(part):
+                self.vector(part)
             else:
                 for arg in (*part.target.args, part.args[1]) if isinstance(part, Store) else part.args:
                     visit(arg, loops.union(part.binds))
@@ -96,7 +100,7 @@ class Emitter:
             inside()
             return
         self.hoist(body, loops)
-        with self.scope(self._out.loop(loops[0].name, 0, self._function.size(loops[0].extent))):
+        with self.scope(self._out.loop(loops[0].name, 0, self._function.size(loops[0].extent)), loops[0]):
             self.loops(loops[1:], body, inside, spare)
 
     def vector_loop(
@@ -133,11 +137,11 @@ class Emitter:
         self._lanes = None
 
     def scalar(self, expr: Expr) -> str:
-        if self._in_lane and expr not in self._known and (vector := self._known.get(("vector", expr))):
-            return f"({vector}[lane] != 0)" if expr.dtype == BOOL else f"{vector}[lane]"
-        if expr not in self._known:
-            self._known[expr] = self._new_scalar(expr)
-        return self._known[expr]
+        if expr not in self._scalars:
+            if self._in_lane and (vector := self._vectors.get(expr)):
+                return f"({vector}[lane] != 0)" if expr.dtype == BOOL else f"{vector}[lane]"
+            self._scalars[expr] = self._new_scalar(expr)
+        return self._scalars[expr]
 
     def _new_scalar(self, expr: Expr) -> str:
         match expr:
@@ -168,6 +172,10 @@ class Emitter:
     def _varies(self, expr: Expr) -> bool:
         return self._lanes is not None and not self._in_lane and self._lanes.lane in expr.symbols
 
+    def _fits_a_vector(self, expr: Expr) -> bool:
+        assert self._lanes is not None
+        return expr.dtype == BOOL or operations.fits_lanes(expr.dtype, self._lanes.dtype)
+
     def _has_vector_form(self, expr: Expr) -> bool:
         lanes = self._lanes
         assert lanes is not None
@@ -186,7 +194,7 @@ class Emitter:
         A CPU looks only so far ahead, and along one chain of dependent operations it would mostly wait.
         """
         exprs = [part for expr in exprs for part in (expr.args if isinstance(expr, Together) else [expr])]
-        lanes, fresh = self._lanes, [e for e in dict.fromkeys(exprs) if ("vector", e) not in self._known]
+        lanes, fresh = self._lanes, [e for e in dict.fromkeys(exprs) if e not in self._vectors]
         alike = len({(type(e), e.dtype, getattr(e, "op", ""), e.binds) for e in fresh}) == 1 < len(fresh)
         if lanes and alike and all(self._varies(e) and self._has_vector_form(e) for e in fresh):
             match fresh[0]:
@@ -195,21 +203,18 @@ class Emitter:
                 case Apply(dtype, _, op):
                     for args in zip(*(expr.args for expr in fresh)):
                         self.vectors(args)
-                    for start in (
-                        range(0, len(fresh), _ABREAST)
-                        if op in operations.OWN_FUNCTIONS.get(dtype, ())
-                        else ()
-                    ):
-                        self._call_on_each(lanes, op, fresh[start : start + _ABREAST])
+                    if op in operations.OWN_FUNCTIONS.get(dtype, ()):
+                        for start in range(0, len(fresh), _ABREAST):
+                            self._call_on_each(lanes, op, fresh[start : start + _ABREAST])
                 case Fold():
-                    self._known.update(zip((("vector", fold) for fold in fresh), self._vector_folds(fresh)))
+                    self._vectors.update(zip(fresh, self._vector_folds(fresh)))
         return [self.vector(expr) for expr in exprs]
 
     def _call_on_each(self, lanes: Lanes, op: str, calls: Sequence[Expr]) -> None:
         name, operands = self._out.name("t"), ", ".join(self.vector(call.args[0]) for call in calls)
         self._out.line(f"{lanes.c_type(lanes.dtype)} {name}[] = {{{operands}}};")
         self._out.line(f"{lanes.function(f'{op}_each')}({name}, {len(calls)});")
-        self._known.update({("vector", call): f"{name}[{i}]" for i, call in enumerate(calls)})
+        self._vectors.update({call: f"{name}[{i}]" for i, call in enumerate(calls)})
 
     def _vector_folds(self, folds: Sequence[Expr]) -> list[str]:
         totals = [Total(self._out, fold, in_vectors=True) for fold in folds if isinstance(fold, Fold)]
@@ -222,9 +227,9 @@ class Emitter:
         return [total.finish() for total in totals]
 
     def vector(self, expr: Expr) -> str:
-        if ("vector", expr) not in self._known:
-            self._known["vector", expr] = self._new_vector(expr)
-        return self._known["vector", expr]
+        if expr not in self._vectors:
+            self._vectors[expr] = self._new_vector(expr)
+        return self._vectors[expr]
 
     def _new_vector(self, expr: Expr) -> str:
         lanes = self._lanes

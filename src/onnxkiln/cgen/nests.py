@@ -77,15 +77,11 @@ def _division(nest: Nest) -> tuple[int, int]:
         if loop is nest.loops[-1]:
             chunk = _CHUNK if cost < 32 else 64
             return depth, chunk if dims.bounds(loop.extent)[1] > 2 * chunk else 0
-        if (
-            depth
-            and cost * typical(dims.product(inner.extent for inner in nest.loops[depth + 1 :]))
-            < _SMALLEST_TASK
-        ):
+        points = typical(dims.product(inner.extent for inner in nest.loops[depth + 1 :]))
+        if depth and cost * points < _SMALLEST_TASK:
             break
-        tasks *= (
-            1 if isinstance(loop.extent, dims.Dim) and not depth else typical(loop.extent)
-        )  # a batch may be 1
+        may_be_batch_of_one = isinstance(loop.extent, dims.Dim) and not depth
+        tasks *= 1 if may_be_batch_of_one else typical(loop.extent)
         depth += 1
     return depth, 0
 

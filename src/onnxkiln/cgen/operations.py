@@ -97,7 +97,7 @@ def _format(dtype: DType) -> str:
 
 
 def fits_lanes(dtype: DType, lanes: DType) -> bool:
-    """Whether a type has a vector form beside vectors of `lanes`. Booleans, as masks, always do."""
+    """Whether a type has a vector form beside vectors of `lanes`. Booleans are masks instead."""
     return dtype == lanes or (
         lanes == FLOAT32 and dtype.kind in "iu" and dtype.itemsize < 4 + (dtype.kind == "i")
     )

@@ -1,7 +1,7 @@
 """Moves that combine many elements: reductions, products and windows."""
 
 import numpy as np
-from compiler.moves import need
+from compiler.moves import need, scalars
 from support import node
 
 _COLUMNS = [1, 2, 3, 4, 5, 8, 9, 16, 19, 70]
@@ -12,6 +12,24 @@ def reduce(g, x, y):
     need(g[x].dtype.kind not in "iu" or op not in ("L2", "LogSumExp"))  # how these round is not specified
     axes = g.constant(sorted({g.axis(x), g.axis(x)}))
     return [node(f"Reduce{op}", f"{x} {axes}", y, keepdims=int(g.chance(0.7)))]
+
+
+def reduce_again(g, x, y):
+    """A statistic of each row goes back into the row, which may then be reduced as well."""
+    axes = g.constant(sorted({g.axis(x) for _ in range(g.random.choice([1, 1, 1, 2]))}))
+    ops = [f"Reduce{g.one_of('Sum Sum Max Min Mean')}" for _ in range(2)]
+    if g.flag():
+        change = g.random.choice([scalars.unary, scalars.positive])(g, f"{y}r", f"{y}s", like=x)
+        nodes = [node(ops[0], f"{x} {axes}", f"{y}r"), *change]
+    else:
+        wide = node("Cast", x, f"{y}w", to=g.code(g.random.choice([np.int64, np.int32, np.float64])))
+        back = node("Cast", f"{y}r", f"{y}s", to=g.code(g[x].dtype))
+        nodes = [wide, node(ops[0], f"{y}w {axes}", f"{y}r"), back]
+    combine = g.one_of("Add Sub Mul Max"), f"{g.pick(like=x) if g.chance(0.2) else x} {y}s"
+    if g.chance(0.3):
+        return [*nodes, node(*combine, y)]
+    last = axes if g.chance(0.7) else g.constant([g.axis(x)])
+    return [*nodes, node(*combine, f"{y}c"), node(ops[1], f"{y}c {last}", y, keepdims=int(g.chance(0.8)))]
 
 
 def extreme(g, x, y):
@@ -160,4 +178,17 @@ MOVES = [
     normalize_channels,
     cumulate,
 ]
-MOVES += [attend, gemm, einsum, integer_product, convolve_plainly, pool, shrink, pool_globally, resize, recur]
+FUSED = [*[reduce_again] * 4, *[reduce, softmax] * 2, normalize, pool, shrink, extreme, cumulate]
+MOVES += [
+    reduce_again,
+    attend,
+    gemm,
+    einsum,
+    integer_product,
+    convolve_plainly,
+    pool,
+    shrink,
+    pool_globally,
+    resize,
+    recur,
+]

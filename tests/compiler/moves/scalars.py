@@ -29,14 +29,16 @@ def kind(array):
     return "f" if dtypes.is_float(array.dtype) else array.dtype.kind
 
 
-def unary(g, x, y):
-    need(kind(g[x]) in _UNARY)
-    return [node(g.one_of(_UNARY[kind(g[x])]), x, y)]
+def unary(g, x, y, like=None):
+    """`like` has the type of an `x` that is not a value of the graph yet."""
+    need((letter := kind(g[like or x])) in _UNARY)
+    return [node(g.one_of(_UNARY[letter]), x, y)]
 
 
-def positive(g, x, y):
-    half = g.constant(0.5, g[x].dtype)
-    last = g.random.choice([("Sqrt", f"{y}p"), ("Log", f"{y}p"), ("Pow", f"{y}p {g.operand(x)}")])
+def positive(g, x, y, like=None):
+    half = g.constant(0.5, g[like or x].dtype)
+    power = g.weights(like) if like else g.operand(x)
+    last = g.random.choice([("Sqrt", f"{y}p"), ("Log", f"{y}p"), ("Pow", f"{y}p {power}")])
     return [node("Abs", x, f"{y}a"), node("Add", f"{y}a {half}", f"{y}p"), node(*last, y)]
 
 
@@ -104,5 +106,6 @@ def quantize(g, x, y):
 
 
 CHAINED = [unary, binary]
+FUSED = [*[binary] * 6, *[unary] * 3, *[cast, where] * 2, positive, by_scalar, clip, quantize]
 MOVES = [*[unary, cast] * 4, *[binary] * 8, *[by_scalar, where] * 2]
 MOVES += [positive, remainder, shift, compare, clip, cast_like, narrow, quantize]

@@ -163,6 +163,7 @@ def through_sequence(g, x, y):
 
 
 CHAINED = [take, cut, reshape, transpose]
+FUSED = [*[transpose, expand] * 2, reshape, cut, pad, concat, split, tile, gather, take, look_up, triangle]
 MOVES = [
     *[transpose, reshape, cut, pad, concat] * 3,
     size,
