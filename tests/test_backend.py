@@ -4,6 +4,7 @@ import re
 import warnings
 import zlib
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -22,6 +23,8 @@ EXCLUDED = {
     r"large_count_include_pad_is_1_ceil_mode_is_True": "it counts what ceil_mode adds as padding",
     r"test_attention_4d_causal_fp16_expanded": "2 of 192 float16 results are two units in the last place off",
 }
+if tuple(map(int, ml_dtypes.__version__.split(".")[:2])) < (0, 7):
+    EXCLUDED[r"test_cast(like)?_FLOAT(16)?_to_U?INT[24]"] = "it expects this ml_dtypes' result, out of range"
 
 with warnings.catch_warnings(action="ignore"):  # the cases overflow on purpose
     CASES = {case.name: case for case in load_model_tests(kind="node")}

@@ -156,6 +156,7 @@ def test_types_are_known_where_ranks_are_not():
 def test_overrides_give_lengths_names_and_ranks():
     proto = declared([node("Transpose", "x")], x=None)
     assert text(infer_shapes(proto, {"x": [2, "n", None]})["y"]) == ["?", "n", "2"]
+    assert infer_shapes(proto, {"x": iter([2, 3])})["y"] == (3, 2)
 
 
 @pytest.mark.parametrize("shapes", [{"z": [1]}, {"x": [-1]}, {"x": 3}, {"x": "n"}, {"x": [1.5]}])

@@ -3,6 +3,7 @@
 import multiprocessing
 import resource
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from itertools import pairwise
 
 import ml_dtypes
@@ -108,8 +109,9 @@ def test_a_run_past_the_limit_leaves_the_session_usable(engine):
         [node("Add", "x z")], {"x": normal(2, 1), "z": normal(2)}, shapes={"x": ["n", 1], "z": ["m"]}
     )
     session = onnxkiln.InferenceSession(proto, onnxkiln.SessionOptions(memory_limit=4000), engine=engine)
-    with pytest.raises(onnxkiln.OperandError, match=r"4004 bytes.*memory_limit is 4000"):
-        session.run(None, {"x": normal(7, 1), "z": normal(143)})
+    for use in (partial(session.run, None), session.profile, lambda feeds: list(session.trace(feeds))):
+        with pytest.raises(onnxkiln.OperandError, match=r"4004 bytes.*memory_limit is 4000"):
+            use({"x": normal(7, 1), "z": normal(143)})
     assert_same(session.run(None, {"x": normal(10, 1), "z": normal(100)}), [normal(10, 1) + normal(100)])
 
 

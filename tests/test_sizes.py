@@ -6,8 +6,8 @@ import pytest
 from support import graph, model, node, normal, port
 
 from onnxkiln import InferenceSession, infer_shapes, infer_sizes
+from onnxkiln.inference.sizes import sizes
 from onnxkiln.jit import entries
-from onnxkiln.sizes import sizes
 from onnxkiln.source import Source, read_graph
 
 

@@ -12,13 +12,13 @@ from onnxkiln import dtypes, feeds
 from onnxkiln import tensor as tn
 from onnxkiln.dims import Shape
 from onnxkiln.dtypes import Type
-from onnxkiln.engines.eager import mapped
 from onnxkiln.errors import InputError, UnsupportedError
 from onnxkiln.frontend.graph import Node
 from onnxkiln.interpret import Scope, Walker
-from onnxkiln.session import ENGINES, InferenceSession
+from onnxkiln.session import ENGINES, InferenceSession, source_of
 from onnxkiln.source import Model, Source
 from onnxkiln.tensor import Item
+from onnxkiln.tensor.items import mapped
 
 __all__ = ["OnnxInference"]
 
@@ -61,7 +61,7 @@ class OnnxInference:
 
     @property
     def _source(self) -> Source:
-        return self._session._source
+        return source_of(self._session)
 
     @property
     def input_names(self) -> list[str]:

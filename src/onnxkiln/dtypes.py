@@ -135,6 +135,11 @@ def bits(dtype: DType) -> int:
     return {"int2": 2, "int4": 4, "float4": 4, "float6": 6}.get(stem, 8 * dtype.itemsize)
 
 
+def suffix(dtype: DType) -> str:
+    """How C functions name a type: `f32`, `u8`."""
+    return f"{dtype.kind.replace('b', 'u')}{8 * dtype.itemsize}"
+
+
 def limits(dtype: DType) -> tuple[float, float]:
     """The lowest and the highest finite value; integers for an integer type."""
     if dtype == BOOL:

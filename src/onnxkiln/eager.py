@@ -62,7 +62,7 @@ class Map(dict[Any, Any]):
 def trips(limit: Array | int | None = None) -> Iterator[Array]:
     """A Loop's counter. A random operator with a seed draws other numbers on each trip."""
     for count in itertools.count() if limit is None else range(np.asarray(limit).item()):
-        with flow._iteration(count):
+        with flow.iteration(count):
             yield np.array(count, np.int64)
 
 

@@ -13,6 +13,7 @@ from onnxkiln.errors import OnnxkilnError, OperandError
 from onnxkiln.frontend import reader
 from onnxkiln.frontend.graph import Graph, Node
 from onnxkiln.tensor import Item, Tensor, trace
+from onnxkiln.tensor.items import mapped
 
 Scope: TypeAlias = MutableMapping[str, Item]
 
@@ -32,6 +33,9 @@ class Walker:
             for name in finished:
                 del local[name]
         return [scope[port.name] for port in graph.outputs]
+
+    def run_on(self, graph: Graph, arrays: Sequence[Item]) -> list[Item]:
+        return self.run(graph, mapped(tn.constant, list(arrays)))
 
     def enter(self, graph: Graph, values: Scope) -> None:
         """A graph starts, with these inputs and initializers."""

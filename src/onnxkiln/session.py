@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import pkgutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -20,7 +19,9 @@ from onnxkiln.options import SessionOptions, adopted, memory_limit, thread_count
 from onnxkiln.source import Model, Source
 
 if TYPE_CHECKING:
-    from onnxkiln.engines.native import Run, Settings
+    from onnxkiln.engines.eager import Interpreter
+    from onnxkiln.engines.native import Native
+    from onnxkiln.engines.settings import Settings
     from onnxkiln.engines.stepping import Step
     from onnxkiln.frontend.graph import Graph
     from onnxkiln.profiles import Profile
@@ -68,14 +69,14 @@ class InferenceSession(SessionBase):
     def _open(self, source: Source, options: SessionOptions, engine: str) -> None:
         self._source, self._options, self._engine = source, options, engine
         self._threads, self._memory = thread_count(options), memory_limit(options)
-        self._plans: dict[tuple[tuple[str, ...], tuple[str, ...]], Run] = {}
+        self._plans: dict[tuple[tuple[str, ...], tuple[str, ...]], Interpreter | Native] = {}
         library: Library | None
         if engine != "numpy" and (entry := entries.load(source)) is not None:
             self._signature, library = entry
         else:
             graph = source.graph
             self._signature = Signature(graph.inputs, graph.outputs, graph.overridable, source.metadata)
-            library = getattr(self._plan(tuple(port.name for port in graph.outputs), ()), "library", None)
+            library = self._plan(tuple(port.name for port in graph.outputs), ()).library
             if library is not None:
                 with suppress(ToolchainError):  # an entry only saves time
                     entries.store(source, self._signature, library)
@@ -139,7 +140,7 @@ class InferenceSession(SessionBase):
             results = plan(inputs)
         return [dtypes.unboxed(y) for y in results]
 
-    def _plan(self, outputs: tuple[str, ...], overridden: tuple[str, ...]) -> Run:
+    def _plan(self, outputs: tuple[str, ...], overridden: tuple[str, ...]) -> Interpreter | Native:
         from onnxkiln.engines.eager import Interpreter
 
         if (outputs, overridden) not in self._plans:
@@ -156,7 +157,7 @@ class InferenceSession(SessionBase):
 
     @cached_property
     def _settings(self) -> Settings:
-        from onnxkiln.engines.native import Settings
+        from onnxkiln.engines.settings import Settings
 
         return Settings(self._threads, strict=self._engine == "native", memory=self._memory)
 
@@ -166,9 +167,10 @@ class InferenceSession(SessionBase):
 
         given = feeds.checked(input_feed, self._signature.inputs, self._signature.overridable)
         graph, inputs = self._source.graph.pruned(self._output_names, given), list(given.values())
-        if self._engine == "numpy":
-            return profiler.eager_profile(graph, inputs)
-        return profiler.native_profile(graph, inputs, self._threads, strict=self._engine == "native")
+        with limits.memory(self._memory):
+            if self._engine == "numpy":
+                return profiler.eager_profile(graph, inputs)
+            return profiler.native_profile(graph, inputs, self._settings)
 
     def trace(self, input_feed: Mapping[str, Any]) -> Iterator[Step]:
         """Run the model in NumPy one node at a time, and yield each with its values.
@@ -178,7 +180,7 @@ class InferenceSession(SessionBase):
         from onnxkiln.engines import stepping
 
         given = feeds.checked(input_feed, self._signature.inputs, self._signature.overridable)
-        return stepping.steps(self._source.graph.fed(given), list(given.values()))
+        return stepping.steps(self._source.graph.fed(given), list(given.values()), self._memory)
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that must be fed: those that have no initializer."""
@@ -198,7 +200,8 @@ class InferenceSession(SessionBase):
         return copy.deepcopy(self._options)
 
     def _repr_html_(self) -> str:
-        inspect = pkgutil.resolve_name("onnxkiln:inspect")  # a tool that is built on sessions
+        from onnxkiln.tools.inspection import inspect
+
         return str(inspect(self._source)._repr_html_())
 
     def explain(self) -> str:
@@ -211,7 +214,16 @@ class InferenceSession(SessionBase):
         notes = self._settings.notes if self._plans else {}
         if not notes:
             return "native: every node runs as compiled C"
-        return "\n".join(["native, except for:", *(f"  {node}: {note}" for node, note in notes.items())])
+        return "\n".join(["native, except for:", *(f"  {node}: {note.text}" for node, note in notes.items())])
+
+
+def source_of(session: InferenceSession) -> Source:
+    """For the layers above. As methods, this and the next would become public."""
+    return session._source
+
+
+def signature_of(session: InferenceSession) -> Signature:
+    return session._signature
 
 
 def _check_name(graph: Graph, name: str) -> None:

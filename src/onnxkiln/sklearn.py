@@ -14,7 +14,7 @@ from onnxkiln import dtypes
 from onnxkiln.dtypes import Array
 from onnxkiln.errors import InputError
 from onnxkiln.inference import infer_shapes
-from onnxkiln.session import InferenceSession
+from onnxkiln.session import InferenceSession, signature_of, source_of
 from onnxkiln.source import Model
 from onnxkiln.tables import frames
 from onnxkiln.tables.extras import needs
@@ -164,7 +164,7 @@ def _roles(session: InferenceSession, name: str | None, classes: Sequence[Any] |
     outputs = Predictor.of(session).outputs
     labels = [
         y
-        for y, port in zip(outputs, session._signature.outputs)
+        for y, port in zip(outputs, signature_of(session).outputs)
         if "label" in y.name.lower() and isinstance(port.type, np.dtype) and not dtypes.is_float(port.type)
     ]
     others = [y for y in outputs if y not in labels]
@@ -183,7 +183,7 @@ def _roles(session: InferenceSession, name: str | None, classes: Sequence[Any] |
 
 def _labels(session: InferenceSession, label: Output) -> list[Any] | None:
     """A classifier node lists its classes; converters of other models look them up in a constant."""
-    graph = session._source.graph
+    graph = source_of(session).graph
     node = producer(graph, label.value)
     if node is None:
         return None
@@ -198,7 +198,7 @@ def _width(session: InferenceSession, output: Output) -> int:
     declared = next((y.shape for y in session.get_outputs() if y.name == output.name), None)
     if declared and all(isinstance(n, int) for n in declared[1:]):
         return math.prod(int(n or 0) for n in declared[1:])
-    shape = infer_shapes(session._source).get(output.value)
+    shape = infer_shapes(source_of(session)).get(output.value)
     if not shape or not all(isinstance(n, int) for n in shape[1:]):
         raise InputError(
             f"the number of columns of {output.name!r} depends on the data; expected a fixed one"

@@ -7,7 +7,7 @@ import pytest
 
 from onnxkiln import dtypes
 from onnxkiln import tensor as tn
-from onnxkiln.engines.stages import build
+from onnxkiln.engines.building import build
 from onnxkiln.prims.graph import Value
 from onnxkiln.prims.scalars import SCALARS
 from onnxkiln.tensor.core import elementwise

@@ -8,7 +8,7 @@ from onnxkiln import target
 from onnxkiln.cgen import module
 from onnxkiln.compiler.program import Blocks, Gemm, Nest, all_steps
 from onnxkiln.compiler.schedule import compile_block
-from onnxkiln.engines import stages, tracing
+from onnxkiln.engines import building, tracing
 from onnxkiln.source import Source
 
 
@@ -22,7 +22,7 @@ def kernels(proto, cpu=target.AVX2):
 
 @pytest.fixture(params=["AVX2", "AVX512", "NEON", "BASELINE"])
 def every_target(request, monkeypatch, tmp_path):
-    monkeypatch.setattr(stages, "this_machine", lambda: getattr(target, request.param))
+    monkeypatch.setattr(building, "this_machine", lambda: getattr(target, request.param))
     monkeypatch.setenv("ONNXKILN_CACHE_DIR", str(tmp_path))
 
 
@@ -49,7 +49,7 @@ def test_integer_products_are_exact_at_the_extremes(every_target, depth, largest
 @pytest.mark.parametrize("name", ["AVX512_VNNI", "NEON_DOT"])
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])
 def test_with_dot_products_bytes_of_full_range_stay_bytes(name, dtype, monkeypatch, tmp_path):
-    monkeypatch.setattr(stages, "this_machine", lambda: getattr(target, name))
+    monkeypatch.setattr(building, "this_machine", lambda: getattr(target, name))
     monkeypatch.setenv("ONNXKILN_CACHE_DIR", str(tmp_path))
     rng, limits = np.random.default_rng(0), np.iinfo(dtype)
     feeds = {"x": rng.choice([limits.min, 3, limits.max], (11, 64)).astype(dtype), "zero": np.array(9, dtype)}

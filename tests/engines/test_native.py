@@ -6,14 +6,14 @@ import pytest
 from support import assert_same, graph, ints, model, node, normal
 
 from onnxkiln import FallbackWarning, InferenceSession, OperandError, UnsupportedError
-from onnxkiln.engines import stages
+from onnxkiln.engines import building
 
 
 @pytest.fixture
 def builds(monkeypatch):
     """Grows by one for each library that is built."""
-    calls, build = [], stages.compile_block
-    monkeypatch.setattr(stages, "compile_block", lambda *args: calls.append(args) or build(*args))
+    calls, build = [], building.compile_block
+    monkeypatch.setattr(building, "compile_block", lambda *args: calls.append(args) or build(*args))
     return calls
 
 

@@ -20,7 +20,7 @@ PROTO = model([node("MatMul", "x w")], FEEDS, constants={"w": W})
 SCRIPT = """
 import sys, numpy, onnxkiln
 y, = onnxkiln.InferenceSession(sys.argv[1], engine="native").run(None, {"x": numpy.ones((4, 30), "f")})
-print("onnx" in sys.modules or "onnx_ir" in sys.modules, y.sum())
+print("onnx" in sys.modules, y.sum())
 """
 
 
@@ -79,6 +79,7 @@ def test_another_compiler_gets_its_own_library(folder, monkeypatch):
     [
         ("ONNXKILN_CC", "{}/absent", "cannot find the C compiler"),
         ("ONNXKILN_CC", "false", "failed"),
+        ("ONNXKILN_CC", '"gcc', "closing quotation"),
         ("ONNXKILN_CACHE_DIR", "{}/file/cache", "ONNXKILN_CACHE_DIR"),
     ],
 )

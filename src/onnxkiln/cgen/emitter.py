@@ -18,9 +18,8 @@ from onnxkiln.cgen.writer import c_type, literal
 from onnxkiln.compiler.expr import Apply, Const, Element, Expr, Fold, Position, Store, Together, substituted
 from onnxkiln.compiler.indices import Local, typical
 from onnxkiln.compiler.loops import is_chain
-from onnxkiln.compiler.routines import suffix
 from onnxkiln.dims import Size, Symbol
-from onnxkiln.dtypes import BOOL, DType
+from onnxkiln.dtypes import BOOL, DType, suffix
 from onnxkiln.target import Target
 
 _ABREAST = 4

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -66,10 +65,10 @@ class Module:
         lines = "".join(f"#define {name} {value}\n" for name, value in macros.items())
         return "\n".join([lines, *map(runtime_file, self._headers)])
 
-    def weights(self) -> Iterator[tuple[int, Array]]:
-        """Each array as bytes, with its offset."""
+    def copy_weights(self, buffer: memoryview) -> None:
+        """The buffer has `weights_size` bytes."""
         for offset, data in self._weights.values():
-            yield offset, _bytes_of(data)
+            buffer[offset : offset + data.nbytes] = _bytes_of(data).data
 
     def include(self, header: str) -> None:
         self._headers[header] = None

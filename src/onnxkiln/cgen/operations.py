@@ -5,8 +5,7 @@ import numpy as np
 
 from onnxkiln import dtypes
 from onnxkiln.cgen.writer import c_type
-from onnxkiln.compiler.routines import suffix
-from onnxkiln.dtypes import BOOL, FLOAT32, FLOAT64, DType
+from onnxkiln.dtypes import BOOL, FLOAT32, FLOAT64, DType, suffix
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 _RELATIONS = {"eq": "==", "lt": "<", "le": "<="}

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from onnxkiln.cgen.writer import Writer, c_type
-from onnxkiln.compiler.routines import suffix
-from onnxkiln.dtypes import DType
+from onnxkiln.dtypes import DType, suffix
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from onnxkiln import dims
 from onnxkiln.cgen import operations
 from onnxkiln.cgen.writer import Writer, c_type, literal
 from onnxkiln.compiler.expr import Const, Fold
-from onnxkiln.compiler.routines import suffix
+from onnxkiln.dtypes import suffix
 from onnxkiln.prims import scalars
 
 _LONGEST_SUM = 512

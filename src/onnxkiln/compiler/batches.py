@@ -96,9 +96,7 @@ class _Proof:
         if not prim.pure or _Whole.MIXED in places or (is_empty and isinstance(prim, Reshape)):
             return [_Whole.MIXED] * len(node.outputs)
         if not any(isinstance(place, _Along) for place in places):
-            if (
-                isinstance(prim, Broadcast) and self._batch.dim in prim.shape
-            ):  # such as a first state of zeros
+            if isinstance(prim, Broadcast) and self._batch.dim in prim.shape:  # a first state of zeros, say
                 return [_Along(prim.shape.index(self._batch.dim))]
             return [_Whole.MIXED if self._batch in prim.symbols else _Whole.SHARED] * len(node.outputs)
         moved = {self._moved(node, i, place) for i, place in enumerate(places) if isinstance(place, _Along)}

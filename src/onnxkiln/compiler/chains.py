@@ -13,10 +13,10 @@ from functools import cached_property
 
 from onnxkiln import dims
 from onnxkiln.compiler import parts
-from onnxkiln.compiler.contraction import Blockwise, Contract
+from onnxkiln.compiler.contraction import Contract
 from onnxkiln.compiler.indices import typical
 from onnxkiln.compiler.layout import Layouts
-from onnxkiln.compiler.parts import Narrowed, Part, Span
+from onnxkiln.compiler.parts import Blockwise, Narrowed, Part, Span
 from onnxkiln.compiler.winograd import Mix
 from onnxkiln.dims import Size, Symbol
 from onnxkiln.prims.graph import Block, Node, Value
@@ -121,9 +121,8 @@ class _Chain:
 class _Finder:
     def __init__(self, root: Block) -> None:
         self._nodes = list(root.walk())
-        blocks = root.all_blocks()
-        self._owners = {node: block for block in blocks for node in block.nodes}
-        self._results = {value for block in blocks for value in block.results}
+        self._owners = root.owners()
+        self._results = {value for block in root.all_blocks() for value in block.results}
         self._taken: set[Node] = set()
         self._readers: defaultdict[Value, set[int]] = defaultdict(set)
         for time, node in enumerate(self._nodes):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from onnxkiln import dims
 from onnxkiln import tensor as tn
 from onnxkiln.compiler.indices import Index, Local
-from onnxkiln.dims import Shape, Size, Symbol
+from onnxkiln.dims import Shape, Size
 from onnxkiln.dtypes import INT32
 from onnxkiln.prims.graph import Prim
 from onnxkiln.target import Target
@@ -26,21 +26,6 @@ class Contract(Prim):
     depths: tuple[Local, ...]
     counts: Shape
     index: Index
-
-
-@dataclass(frozen=True)
-class Blockwise(Prim):
-    """Run a block for each value of some counters. It takes the operands, and gives a part of the result."""
-
-    counts: tuple[tuple[Symbol, Size], ...]
-    lengths: tuple[tuple[Symbol, Size], ...]
-    """The lengths that differ in the last part, as functions of the counters."""
-    steps: Shape
-    """The lengths of the other parts."""
-    corner: Shape
-    """Where the part starts."""
-    order: tuple[int, ...]
-    """The result's axes, outermost first."""
 
 
 def variables(prefix: str, shape: Sequence[Size]) -> tuple[Local, ...]:

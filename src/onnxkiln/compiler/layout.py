@@ -6,8 +6,8 @@ a network of convolutions stays channel-last from end to end, and no rule has to
 
 from collections.abc import Sequence
 
-from onnxkiln.compiler.contraction import Blockwise
 from onnxkiln.compiler.indices import source_index, typical
+from onnxkiln.compiler.parts import Blockwise
 from onnxkiln.prims.graph import Block, Node, Value
 from onnxkiln.prims.indexing import Concat, Gather, Pad, Scatter, View
 from onnxkiln.prims.loops import Bitcast, Cast, Map, Reduce

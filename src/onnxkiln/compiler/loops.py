@@ -9,6 +9,7 @@ from onnxkiln.dims import Size, Symbol
 
 COSTLY = {"exp", "log", "tanh", "erf", "sigmoid", "pow"}
 _TINY = 4
+_NEIGHBOURS = 4
 
 
 def is_chain(expr: Expr) -> bool:
@@ -46,19 +47,26 @@ def tidied(loops: tuple[Local, ...], body: Expr) -> tuple[tuple[Local, ...], Exp
         body = _without_tiny_folds(body)
         return loops[:-1], Together(body.dtype, tuple(_at_each(body, loops[-1])))
     if len(loops) > 1 and _shares_reads(body, *loops[-2:]):
-        # Neighbouring outputs of a depthwise convolution read each weight once. The last may be done twice.
-        *outer, position, channel = loops
-        group = loop_variable(position.level, dims.ceil_div(position.extent, _TINY))
-        spots = (dims.minimum(_TINY * group.dim + i, position.extent - 1) for i in range(_TINY))
-        return (*outer, group, channel), Together(
-            body.dtype, tuple(substituted(body, {position: at}) for at in spots)
-        )
+        return _with_neighbours(loops, body)
     return loops, _stashed(loops, body)
+
+
+def _with_neighbours(loops: tuple[Local, ...], body: Expr) -> tuple[tuple[Local, ...], Expr]:
+    """Neighbouring outputs of a depthwise convolution read each weight once. The last may be done twice."""
+    *outer, position, channel = loops
+    group = loop_variable(position.level, dims.ceil_div(position.extent, _NEIGHBOURS))
+    spots = (dims.minimum(_NEIGHBOURS * group.dim + i, position.extent - 1) for i in range(_NEIGHBOURS))
+    stores = tuple(substituted(body, {position: at}) for at in spots)
+    return (*outer, group, channel), Together(body.dtype, stores)
 
 
 def _shares_reads(body: Expr, position: Local, channel: Local) -> bool:
     folds = [expr for expr in body.walk() if isinstance(expr, Fold)]
-    if typical(position.extent) < 2 * _TINY or len(folds) != 1 or not folds[0].symbols >= {position, channel}:
+    if (
+        typical(position.extent) < 2 * _NEIGHBOURS
+        or len(folds) != 1
+        or not folds[0].symbols >= {position, channel}
+    ):
         return False
     reads = (expr.symbols for expr in folds[0].walk() if isinstance(expr, Element))
     return any(position not in symbols and symbols >= {channel, *folds[0].loops} for symbols in reads)

@@ -23,6 +23,21 @@ Part: TypeAlias = dict[int, Span]
 
 
 @dataclass(frozen=True)
+class Blockwise(Prim):
+    """Run a block for each value of some counters. It takes the operands, and gives a part of the result."""
+
+    counts: tuple[tuple[Symbol, Size], ...]
+    lengths: tuple[tuple[Symbol, Size], ...]
+    """The lengths that differ in the last part, as functions of the counters."""
+    steps: Shape
+    """The lengths of the other parts."""
+    corner: Shape
+    """Where the part starts."""
+    order: tuple[int, ...]
+    """The result's axes, outermost first."""
+
+
+@dataclass(frozen=True)
 class Narrowed:
     """How a node makes one part of its result: with this primitive, from these parts of its operands."""
 

@@ -5,7 +5,6 @@ from functools import partial
 
 from onnxkiln.compiler.indices import is_bijection, nest, result_index, source_index
 from onnxkiln.compiler.layout import Layouts
-from onnxkiln.compiler.program import fresh_storage
 from onnxkiln.compiler.storage import Home, Storage
 from onnxkiln.dims import Symbol, substitute
 from onnxkiln.prims.graph import Block, Node, Value
@@ -16,12 +15,11 @@ class Placement:
     def __init__(self, root: Block) -> None:
         self.layouts = Layouts(root)
         self.homes: dict[Value, Home] = {}
-        blocks = root.all_blocks()
-        self.owners = {node: block for block in blocks for node in block.nodes}
+        self.owners = root.owners()
         self._times = {node: time for time, node in enumerate(root.walk())}
         self._births = {symbol: time for node, time in self._times.items() for symbol in node.prim.defines}
         self._readers = Counter(value for node in self._times for value in node.inputs)
-        self._readers.update(value for block in blocks for value in block.results)
+        self._readers.update(value for block in root.all_blocks() for value in block.results)
 
     def is_known_at_entry(self, symbol: Symbol) -> bool:
         return symbol not in self._births
@@ -37,7 +35,7 @@ class Placement:
             return self.homes[value]
         if value.node is not None and isinstance(value.node.prim, View):
             return self.locate(value.node.inputs[0], commit=commit).through(partial(source_index, value.node))
-        storage = fresh_storage(value) if value.data is None else Storage.weight(value.data)
+        storage = Storage.fresh(value) if value.data is None else Storage.weight(value.data)
         home = Home.dense(storage, value.shape, self.layouts.order(value))
         if commit:
             self.homes[value] = home

@@ -13,7 +13,6 @@ from onnxkiln.compiler.storage import Storage
 from onnxkiln.dims import Shape, Size, Symbol
 from onnxkiln.dtypes import UINT8
 from onnxkiln.prims.control import Check, Guard
-from onnxkiln.prims.graph import Value
 
 THREADS = Symbol("threads", 1, opaque=True)
 CONTEXT = Storage("context", UINT8)
@@ -217,7 +216,3 @@ def storages_of(step: Step) -> list[Storage]:
     parts += [inner for part in parts if isinstance(part, Expr) for inner in part.walk()]
     found = (part.storage if isinstance(part, Pointer | Element) else part for part in parts)
     return [part for part in found if isinstance(part, Storage)]
-
-
-def fresh_storage(value: Value) -> Storage:
-    return Storage("arena", value.dtype, value.size)

@@ -8,7 +8,7 @@ from onnxkiln.compiler import trees
 from onnxkiln.compiler.program import Draw, Fetch, Pointer, Routine, Step, Verify
 from onnxkiln.compiler.storage import Storage
 from onnxkiln.dims import Symbol
-from onnxkiln.dtypes import INT64, DType
+from onnxkiln.dtypes import INT64, suffix
 from onnxkiln.prims.control import Check
 from onnxkiln.prims.graph import Node, Prim
 from onnxkiln.prims.indexing import Bound
@@ -20,7 +20,7 @@ _HEADER = "kiln_routines.h"
 
 
 @dataclass(frozen=True)
-class Call:
+class Operands:
     """A node, with its operands in memory."""
 
     node: Node
@@ -30,12 +30,7 @@ class Call:
     """Makes a symbol for a number that the kernel reports."""
 
 
-def suffix(dtype: DType) -> str:
-    """How C functions name a type: `f32`, `u8`."""
-    return f"{dtype.kind.replace('b', 'u')}{8 * dtype.itemsize}"
-
-
-def _bound(prim: Bound, call: Call) -> list[Step]:
+def _bound(prim: Bound, call: Operands) -> list[Step]:
     report, failed, index = Pointer(Storage("arena", INT64, 2)), call.fresh(), call.fresh()
     args = (call.output, *call.inputs, report, call.node.inputs[0].size, prim.length)
     return [
@@ -45,13 +40,13 @@ def _bound(prim: Bound, call: Call) -> list[Step]:
     ]
 
 
-def _nonzero(prim: NonZero, call: Call) -> list[Step]:
+def _nonzero(prim: NonZero, call: Operands) -> list[Step]:
     report = Pointer(Storage("arena", INT64, 1))
     args = (call.output, *call.inputs, report, call.node.inputs[0].size)
     return [Routine("kiln_nonzero", _HEADER, args), Fetch((prim.count,), report)]
 
 
-def _cumulate(prim: Cumulate, call: Call) -> list[Step]:
+def _cumulate(prim: Cumulate, call: Operands) -> list[Step]:
     (x,) = call.node.inputs
     args = (call.output, *call.inputs, x.shape[-1], ("add", "mul", "min", "max").index(prim.op))
     return [
@@ -59,7 +54,7 @@ def _cumulate(prim: Cumulate, call: Call) -> list[Step]:
     ]
 
 
-def _argsort(prim: Argsort, call: Call) -> list[Step]:
+def _argsort(prim: Argsort, call: Operands) -> list[Step]:
     (x,) = call.node.inputs
     spare = Pointer(Storage("arena", INT64, x.size))
     args = (call.output, *call.inputs, spare, x.shape[-1], int(prim.descending))
@@ -68,7 +63,7 @@ def _argsort(prim: Argsort, call: Call) -> list[Step]:
     ]
 
 
-def _trees(prim: Trees, call: Call) -> list[Step]:
+def _trees(prim: Trees, call: Operands) -> list[Step]:
     (x,) = call.node.inputs
     packed, rows = trees.pack(prim, x.dtype), x.shape[0]
     tables = (Pointer(Storage.weight(table)) for table in packed.tables)

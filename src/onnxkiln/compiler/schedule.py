@@ -10,8 +10,9 @@ from onnxkiln import dims
 from onnxkiln.compiler import bodies, borders, memory
 from onnxkiln.compiler.batches import independent_batch
 from onnxkiln.compiler.chains import cut_into_blocks
-from onnxkiln.compiler.contraction import Blockwise, Contract
+from onnxkiln.compiler.contraction import Contract
 from onnxkiln.compiler.fusion import FUSIBLE, Fusion, Job
+from onnxkiln.compiler.parts import Blockwise
 from onnxkiln.compiler.placement import Placement
 from onnxkiln.compiler.products import lower_products
 from onnxkiln.compiler.program import (
@@ -30,9 +31,8 @@ from onnxkiln.compiler.program import (
     Routine,
     Step,
     Verify,
-    fresh_storage,
 )
-from onnxkiln.compiler.routines import ROUTINES, Call
+from onnxkiln.compiler.routines import ROUTINES, Operands
 from onnxkiln.compiler.storage import Home, Storage
 from onnxkiln.compiler.winograd import Mix
 from onnxkiln.dims import Shape, Size, Symbol
@@ -74,7 +74,7 @@ class _Scheduler:
     def _settle_outputs(self, node: Node) -> None:
         """Routines and control flow write to storages of their own, whatever their readers would like."""
         for value in node.outputs if isinstance(node.prim, (If, Loop, *ROUTINES)) else ():
-            storage = fresh_storage(value)
+            storage = Storage.fresh(value)
             if isinstance(node.prim, NonZero):
                 storage.count = node.inputs[0].size
             elif isinstance(node.prim, If):
@@ -86,7 +86,7 @@ class _Scheduler:
     def program(self) -> Program:
         root, placement = self._root, self._placement
         inputs = [(placement.settle(x, Storage("input", x.dtype, x.size)), x.shape) for x in root.params]
-        outputs = [(fresh_storage(y), y.shape) for y in root.results]
+        outputs = [(Storage.fresh(y), y.shape) for y in root.results]
         for storage, shape in outputs:
             if all(map(placement.is_known_at_entry, dims.symbols_of(*shape))):
                 storage.kind = "output"
@@ -110,7 +110,7 @@ class _Scheduler:
         if type(prim) in ROUTINES:
             drafts, inputs = self._dense(*node.inputs)
             output = Pointer(self._storage(node.outputs[0]))
-            steps = ROUTINES[type(prim)](prim, Call(node, output, inputs, self._fresh))
+            steps = ROUTINES[type(prim)](prim, Operands(node, output, inputs, self._fresh))
             return drafts + [
                 replace(s, origins=(node.origin,)) if isinstance(s, Routine) else s for s in steps
             ]
@@ -180,7 +180,7 @@ class _Scheduler:
         """The value's own home if that suits, and otherwise a row-major one."""
         if suits(self._placement.locate(value, commit=False)):
             return [], self._placement.locate(value)
-        storage = fresh_storage(value)
+        storage = Storage.fresh(value)
         return self._fill(value, storage), Home.dense(storage, value.shape)
 
     def _dense(self, *values: Value) -> tuple[list[Draft], list[Pointer]]:
@@ -246,7 +246,7 @@ class _Scheduler:
         def end() -> list[Draft]:
             drafts: list[Draft] = []
             for result, output in zip(self._block.results, node.outputs):
-                storage = fresh_storage(result)
+                storage = Storage.fresh(result)
                 drafts += [*self._fill(result, storage), Alias(self._storage(output), storage)]
             return [*drafts, Assign(_lengths(node, _shapes(node.outputs), _shapes(self._block.results)))]
 
@@ -265,7 +265,7 @@ class _Scheduler:
             drafts, condition = self._truth(body.results[0])
             results, copies = body.results[1:], []
             for result, output in zip(results, node.outputs):
-                storage, offset = fresh_storage(result), counter * result.size if output in stacks else 0
+                storage, offset = Storage.fresh(result), counter * result.size if output in stacks else 0
                 drafts += self._fill(result, storage)
                 copies.append(Copy(Pointer(self._storage(output), offset), Pointer(storage), result.size))
             rows = _lengths(node, [x.shape[1:] for x in stacks], _shapes(results[len(states) :]))
@@ -303,8 +303,8 @@ def _hoisted_checks(block: Block) -> dict[int, list[Step]]:
             time = max((times.get(symbol, -1) for symbol in test.symbols), default=-1)
             if isinstance(test, Guard):
                 last_guard = max(last_guard, time)
-            elif time < last_guard:  # its sizes may rest on that guard, so its failing proves nothing
-                test = Guard(test.condition)
+            elif time < last_guard:
+                test = test.as_guard()
             checks.setdefault(time, []).append(Verify(test, node.origin))
         elif assumes(node):
             last_guard = position

@@ -10,6 +10,7 @@ from onnxkiln import dims
 from onnxkiln.compiler.indices import Index, generic_index, linear
 from onnxkiln.dims import Shape, Size, Symbol
 from onnxkiln.dtypes import Array, DType
+from onnxkiln.prims.graph import Value
 
 Kind = Literal["input", "output", "weight", "arena", "growing", "alias", "local", "context"]
 
@@ -31,6 +32,10 @@ class Storage:
     @property
     def nbytes(self) -> Size:
         return self.count * self.dtype.itemsize
+
+    @staticmethod
+    def fresh(value: Value) -> Storage:
+        return Storage("arena", value.dtype, value.size)
 
     @staticmethod
     def weight(data: Array) -> Storage:

@@ -19,7 +19,6 @@ from onnxkiln.tensor import Tensor
 
 
 def conv_transpose(prim: ConvTranspose, x: Tensor, w: Tensor, target: Target) -> Tensor:
-    """Outputs whose positions are equal modulo the stride form a phase: a small, dense convolution."""
     taps, lengths = numbers(w.shape[2:]), prim.shape[2:]
     narrow = dims.lt(w.shape[1], target.lanes(w.dtype)) == 1
     even = all(k % s == 0 and d == 1 for k, s, d in zip(taps, prim.strides, prim.dilations))

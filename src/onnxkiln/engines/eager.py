@@ -5,27 +5,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnxkiln import limits
-from onnxkiln import tensor as tn
 from onnxkiln.dtypes import Array
 from onnxkiln.errors import OperandError
 from onnxkiln.frontend.graph import Graph
 from onnxkiln.interpret import Walker
-from onnxkiln.tensor import Item, Tensor
-
-
-def mapped(function: Any, item: Item) -> Any:
-    """Apply a function to each tensor or array in a value."""
-    if isinstance(item, list):
-        return [mapped(function, part) for part in item]
-    return None if item is None else function(item)
+from onnxkiln.tensor import Tensor
+from onnxkiln.tensor.items import mapped
 
 
 @dataclass(frozen=True)
 class Interpreter:
     graph: Graph
+    library: None = None
+    """A `Native` may have one."""
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
-        results = Walker().run(self.graph, [mapped(tn.constant, value) for value in inputs])
+        results = Walker().run_on(self.graph, inputs)
         try:
             # A result may be a view of a feed, of a weight or of another result.
             return [mapped(_copied, item) for item in results]

@@ -7,67 +7,30 @@ Tracing can get stuck on a node. In order of preference, the engine then
 3. leaves that one node to NumPy, unless it was asked to be strictly native.
 """
 
-import os
-import threading
-import warnings
-import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence, Set
+from dataclasses import replace
 from typing import Any
 
 from onnxkiln import dims, dtypes
 from onnxkiln.dims import Symbol, Undecidable
 from onnxkiln.dtypes import Array, Port
-from onnxkiln.engines import stages
-from onnxkiln.engines.eager import Interpreter, mapped
-from onnxkiln.engines.tracing import Form, Forms, Free, Stuck, Traced, declared_form, leaves, trace
-from onnxkiln.errors import FallbackWarning, OperandError, ToolchainError, UnsupportedError
+from onnxkiln.engines import building
+from onnxkiln.engines.eager import Interpreter
+from onnxkiln.engines.settings import HOST, SPECIALISED, WHOLE_GRAPH, Settings
+from onnxkiln.engines.stages import Call, Staged
+from onnxkiln.engines.tracing import Form, Forms, Free, Stuck, Traced, declared_form, trace
+from onnxkiln.errors import OperandError, ToolchainError, UnsupportedError
 from onnxkiln.frontend.graph import Graph
 from onnxkiln.jit.library import Library, outcome
 from onnxkiln.prims.graph import Block, Value
 from onnxkiln.tensor import Tensor
+from onnxkiln.tensor.items import leaves, mapped, shaped_like
 from onnxkiln.tensor.trace import NeedsValue
 
 Run = Callable[[Sequence[Any]], list[Any]]
 Variant = Callable[[Sequence[Any]], list[Any] | None]
 """Returns None for inputs that break its assumptions."""
-
-
-@dataclass(eq=False)
-class Settings:
-    """What the parts of one session share."""
-
-    threads: int
-    strict: bool
-    memory: int = 2**62
-    notes: dict[str, str] = field(default_factory=dict)
-    """For `explain`: each node that is not simply native, and what happens to it."""
-    warned: bool = False
-    build: Callable[[Block, Sequence[str]], Library] = stages.build
-    lock: threading.RLock = field(default_factory=threading.RLock)
-
-    def __post_init__(self) -> None:
-        _ALL_SETTINGS.add(self)
-
-    def fall_back(self, what: str, reason: str) -> None:
-        self.notes[what] = f"runs in NumPy, because {reason}"
-        if not self.warned:
-            self.warned = True
-            warnings.warn(f"{what} runs in NumPy; see session.explain()", FallbackWarning, stacklevel=2)
-
-
-_ALL_SETTINGS: weakref.WeakSet[Settings] = weakref.WeakSet()
-
-
-def _free_locks() -> None:
-    """A thread that was compiling during a fork does not exist in the child."""
-    for settings in _ALL_SETTINGS:
-        settings.lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_free_locks)
 
 
 class Native:
@@ -128,7 +91,7 @@ class Native:
         except (ToolchainError, UnsupportedError) as error:  # no one node is to blame
             if self._settings.strict:
                 raise
-            self._settings.fall_back("the whole graph", str(error))
+            self._settings.fall_back(WHOLE_GRAPH, str(error))
             self._parts = [(self._graph, Interpreter(self._graph))]
         return self._variants.get(key)
 
@@ -140,41 +103,40 @@ class Native:
                 raise
             trace(self._graph, forms, optimistic=False)  # raises, unless an assumption was to blame
             return lambda inputs: None
-        nesting, block = traced.results, traced.block
-        call: Callable[[list[Array]], list[Array] | None]
-        if stages.is_wholly_native(block):
+        nesting, block = traced.nesting, traced.block
+        if building.is_wholly_native(block):
             plain = optimistic and list(forms) == self._declared and all(item is True for item in nesting)
-            library = self._settings.build(block, [port.name for port in self._graph.inputs] if plain else ())
-            bound = library.bind(self._settings.threads, self._settings.memory)
-            self.library = library if plain else self.library
-            call = lambda arrays: outcome(bound(arrays))  # noqa: E731
+            call = self._whole(block, plain=plain)
         else:
-            call = staged = stages.Staged(
-                block,
-                lambda part: self._settings.build(part, ()).bind(
-                    self._settings.threads, self._settings.memory
-                ),
-            )
-            self._settings.notes |= dict.fromkeys(
-                staged.host_nodes, "it is a host operator, which runs in Python"
-            )
+            call = self._staged(block)
 
         def variant(inputs: Sequence[Any]) -> list[Any] | None:
-            if (returned := call(list(leaves(list(inputs))))) is None:
-                return None
-            results = iter(returned)
-            return [mapped(lambda _: next(results), item) for item in nesting]
+            returned = call(leaves(list(inputs)))
+            return None if returned is None else shaped_like(nesting, returned)
 
         return variant
+
+    def _whole(self, block: Block, *, plain: bool) -> Call:
+        library = self._settings.build(block, [port.name for port in self._graph.inputs] if plain else ())
+        call = self._loaded(library)
+        self.library = library if plain else self.library
+        return call
+
+    def _staged(self, block: Block) -> Call:
+        staged = Staged(block, lambda part: self._loaded(self._settings.build(part, ())))
+        self._settings.notes |= dict.fromkeys(staged.host_nodes, HOST)
+        return staged
+
+    def _loaded(self, library: Library) -> Call:
+        bound = library.bind(self._settings.threads, self._settings.memory)
+        return lambda arrays: outcome(bound(arrays))
 
     def _adapt(self, stuck: Stuck) -> None:
         traced, cause = stuck.traced, stuck.cause
         position, node = traced.position, self._graph.nodes[traced.position]
         if isinstance(cause, NeedsValue | Undecidable):
             if self._specialise(traced, cause):
-                self._settings.notes[node.label] = (
-                    "native, compiled for each value of an input that it depends on"
-                )
+                self._settings.notes[node.label] = SPECIALISED
                 return
             computed = {name for before in self._graph.nodes[:position] for name in before.outputs}
             if any(name in computed and name not in _constants(traced) for name in node.reads):
@@ -191,17 +153,21 @@ class Native:
         )
 
     def _specialise(self, traced: Traced, cause: NeedsValue | Undecidable) -> bool:
-        node = self._graph.nodes[traced.position]
-        params, symbols = (
-            _roots(cause.value) if isinstance(cause, NeedsValue) else ([], dims.symbols_of(cause.size))
-        )
-        if isinstance(cause, Undecidable) and not symbols <= traced.axes.keys():
+        """Whether knowing more of the inputs may get past the node."""
+        if isinstance(cause, NeedsValue):
+            params, symbols = _roots(cause.value)
+        else:
+            symbols = dims.symbols_of(cause.size)
             reads = (n for n in traced.block.nodes if not symbols.isdisjoint(n.prim.defines))
-            found = [_roots(x) for read in reads for x in read.inputs]
-            params, symbols = [p for ps, _ in found for p in ps], symbols & traced.axes.keys()
+            params = [param for read in reads for x in read.inputs for param in _roots(x)[0]]
+            symbols = symbols.intersection(traced.axes)
+        return self._fix_contents(traced, params) if params else self._fix_lengths(traced, symbols)
+
+    def _fix_contents(self, traced: Traced, params: list[Value]) -> bool:
+        """Only for settings: data would cost a compilation on nearly every run."""
+        node = self._graph.nodes[traced.position]
         positions = {traced.sources.get(param, -1) for param in params}
-        # Data, unlike a setting, would cost a compilation on nearly every run.
-        is_setting = (
+        are_settings = all(
             param in traced.sources
             and self._graph.inputs[traced.sources[param]].name in node.reads
             and len(param.shape) <= 1
@@ -209,11 +175,12 @@ class Native:
             and not (dtypes.is_float(param.dtype) and any(node.subgraphs))
             for param in params
         )
-        if params:
-            if not all(is_setting) or positions <= self._by_contents:
-                return False
-            self._by_contents |= positions
-            return True
+        if not are_settings or positions <= self._by_contents:
+            return False
+        self._by_contents |= positions
+        return True
+
+    def _fix_lengths(self, traced: Traced, symbols: Set[Symbol]) -> bool:
         if not symbols or not symbols <= traced.axes.keys():
             return False
         self._by_length.update({place for symbol in symbols for place in traced.axes[symbol]})

@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from onnxkiln import tensor as tn
 from onnxkiln.cgen.module import Module
 from onnxkiln.dtypes import Array
-from onnxkiln.engines import stages
-from onnxkiln.engines.eager import mapped
-from onnxkiln.engines.native import Native, Settings
+from onnxkiln.engines import building
+from onnxkiln.engines.native import Native
+from onnxkiln.engines.settings import Settings
 from onnxkiln.frontend.graph import Graph, Node
 from onnxkiln.interpret import Scope, Walker
 from onnxkiln.jit.library import Library
@@ -26,19 +25,19 @@ _SECONDS = 0.25
 _RUNS = range(3, 200)
 
 
-def native_profile(graph: Graph, inputs: Sequence[Any], threads: int, *, strict: bool) -> Profile:
+def native_profile(graph: Graph, inputs: Sequence[Any], settings: Settings) -> Profile:
     libraries: list[tuple[Module, Array]] = []
 
     def build(block: Block, names: Sequence[str] = ()) -> Library:
         module = Module(this_machine(), timed=True)
-        library = stages.build(block, names, module)
+        library = building.build(block, names, module)
         timers = (ctypes.c_double * (4 * len(module.calls))).in_dll(
             ctypes.CDLL(str(library.path)), "kiln_timers"
         )
         libraries.append((module, np.ctypeslib.as_array(timers).reshape(-1, 4)))
         return library
 
-    engine = Native(graph, Settings(threads, strict, build=build, warned=True))
+    engine = Native(graph, replace(settings, build=build, notes={}, warned=True))
 
     def measure() -> Iterator[Timing]:
         for _, timers in libraries:
@@ -72,7 +71,7 @@ class _Stopwatch(Walker):
 def eager_profile(graph: Graph, inputs: Sequence[Any]) -> Profile:
     def measure() -> Iterator[Timing]:
         stopwatch = _Stopwatch()
-        stopwatch.run(graph, [mapped(tn.constant, value) for value in inputs])
+        stopwatch.run_on(graph, inputs)
         yield from stopwatch.timings.values()
 
     return _medians(measure)

@@ -1,50 +1,25 @@
-"""Run a primitive graph: as one native call, or as several with host primitives in between."""
+"""Run a primitive graph as several native calls, with host primitives in between."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
-from onnxkiln import dims, dtypes, limits
-from onnxkiln.cgen.module import Module
-from onnxkiln.cgen.writer import runtime_file
-from onnxkiln.compiler.schedule import compile_block
+from onnxkiln import dims, dtypes
 from onnxkiln.dims import Size, Symbol
 from onnxkiln.dtypes import INT64, Array
-from onnxkiln.engines.tracing import MOST_AXES, needs_host
-from onnxkiln.errors import OnnxkilnError, OperandError, UnsupportedError
-from onnxkiln.jit import cache
-from onnxkiln.jit.library import ENTRY_POINTS, Library, Socket, aligned_bytes, dictionaries, outcome
+from onnxkiln.engines.tracing import needs_host
+from onnxkiln.errors import OnnxkilnError, OperandError
+from onnxkiln.jit.library import dictionaries
 from onnxkiln.prims.control import Check, Dictionaries, FromSizes, Guard, Host, Read, assumes
 from onnxkiln.prims.graph import Block, Node, Prim, Value
-from onnxkiln.target import this_machine
 from onnxkiln.tensor.trace import filled
 
-
-def build(block: Block, names: Sequence[str] = (), module: Module | None = None) -> Library:
-    if any(len(value.shape) > MOST_AXES for value in (*block.params, *block.results)):
-        raise UnsupportedError(f"an input or output has more than {MOST_AXES} axes")
-    module = module or Module(this_machine())
-    with limits.compiler_depth():
-        module.add("model", compile_block(block, this_machine()))
-    first, *others = (runtime_file("kiln_types.h") + unit for unit in module.units())
-    path = cache.compiled(first + ENTRY_POINTS, *others)
-    weights = aligned_bytes(module.weights_size)
-    for offset, data in module.weights():
-        weights[offset : offset + data.size] = data
-    inputs = [
-        Socket(name, x.dtype, len(x.shape))
-        for name, x in zip(names or [""] * len(block.params), block.params)
-    ]
-    return Library(path, weights, inputs, [Socket("", y.dtype, len(y.shape)) for y in block.results])
-
-
-def is_wholly_native(block: Block) -> bool:
-    ports = (*block.params, *block.results)
-    return all(dtypes.is_numeric(value.dtype) for value in ports) and not any(map(needs_host, block.nodes))
+Call: TypeAlias = Callable[[list[Array]], list[Array] | None]
+"""From a block's parameters to its results, or to None if they break its assumptions."""
 
 
 class _Unusual(Exception):
@@ -72,28 +47,31 @@ class _State:
                 raise _Unusual
 
 
-class Staged:
+def _stages(block: Block) -> dict[int, list[Node]]:
     """Even stages run on the host and odd ones natively. Each node goes to the first that it can."""
+    levels: dict[Value | Symbol, int] = {}
+    stages: defaultdict[int, list[Node]] = defaultdict(list)
+    last_guard = 0
+    for node in block.nodes:
+        needs: list[Value | Symbol] = [*node.operands(), *node.symbols()]
+        level = max((levels.get(need, 0) for need in needs), default=0)
+        is_on_host = level % 2 == 0
+        if is_on_host != needs_host(node) and not isinstance(node.prim, Check | Guard):
+            level += 1
+        if assumes(node):
+            last_guard = max(last_guard, level)
+        elif isinstance(node.prim, Check) and level < last_guard:
+            node.prim = node.prim.as_guard()
+        levels.update(dict.fromkeys((*node.outputs, *node.prim.defines), level))
+        stages[level].append(node)
+    return stages
 
-    def __init__(self, block: Block, load: Callable[[Block], Callable[[Any], Any]]) -> None:
+
+class Staged:
+    def __init__(self, block: Block, load: Callable[[Block], Call]) -> None:
         self._params, self._results = block.params, block.results
         self.host_nodes = list(dict.fromkeys(node.origin for node in block.nodes if needs_host(node)))
-        levels: dict[Value | Symbol, int] = {}
-        stages: defaultdict[int, list[Node]] = defaultdict(list)
-        last_guard = 0
-        for node in block.nodes:
-            needs: list[Value | Symbol] = [*node.operands(), *node.symbols()]
-            level = max((levels.get(need, 0) for need in needs), default=0)
-            if not isinstance(node.prim, Check | Guard):
-                level += level % 2 == needs_host(node)
-            if assumes(node):
-                last_guard = max(last_guard, level)
-            elif isinstance(node.prim, Check) and level < last_guard:
-                node.prim = Guard(
-                    node.prim.condition
-                )  # ahead of a guard that it may rest on, it proves nothing
-            levels.update(dict.fromkeys((*node.outputs, *node.prim.defines), level))
-            stages[level].append(node)
+        stages = _stages(block)
         self._steps: list[Callable[[_State], None]] = []
         for level, nodes in sorted(stages.items()):
             if level % 2 == 0:
@@ -146,7 +124,7 @@ def _on_host(node: Node, prim: Prim, state: _State) -> None:
 
 
 def _native_stage(
-    nodes: list[Node], wanted: set[Value], load: Callable[[Block], Callable[[Any], Any]]
+    nodes: list[Node], wanted: set[Value], load: Callable[[Block], Call]
 ) -> Callable[[_State], None]:
     """Symbols cross into a stage, and out of it, as vectors."""
     inside = list(Block(nodes=nodes).walk())
@@ -169,7 +147,7 @@ def _native_stage(
 
     def run(state: _State) -> None:
         arrays = [np.require(state[value], requirements=["C", "A"]) for value in operands]
-        returned = outcome(call([np.array([*(state.sizes[symbol] for symbol in given), 0]), *arrays]))
+        returned = call([np.array([*(state.sizes[symbol] for symbol in given), 0]), *arrays])
         if returned is None:
             raise _Unusual
         state.sizes.update(zip(defined, returned[0].tolist()))

@@ -10,12 +10,11 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any
 
-from onnxkiln import dtypes
-from onnxkiln import tensor as tn
-from onnxkiln.engines.eager import mapped
+from onnxkiln import dtypes, limits
 from onnxkiln.frontend.graph import Graph, Node
 from onnxkiln.interpret import Scope, Walker
 from onnxkiln.tensor import Item, Tensor, trace
+from onnxkiln.tensor.items import mapped
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ class Step:
     """For each body around the node, outermost first: its holder's label, its attribute and its iteration."""
 
 
-def steps(graph: Graph, inputs: Sequence[Any]) -> Iterator[Step]:
+def steps(graph: Graph, inputs: Sequence[Any], memory_limit: int = 2**62) -> Iterator[Step]:
     made: SimpleQueue[Step | BaseException | None] = SimpleQueue()
     wanted: SimpleQueue[bool] = SimpleQueue()
 
@@ -43,7 +42,8 @@ def steps(graph: Graph, inputs: Sequence[Any]) -> Iterator[Step]:
 
     def walk() -> None:
         try:
-            _Stepper(report).run(graph, [mapped(tn.constant, value) for value in inputs])
+            with limits.memory(memory_limit):
+                _Stepper(report).run_on(graph, inputs)
             made.put(None)
         except BaseException as error:
             made.put(error)

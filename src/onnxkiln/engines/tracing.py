@@ -1,8 +1,8 @@
 """Trace a graph for inputs of a given form."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -10,7 +10,6 @@ from onnxkiln import dtypes
 from onnxkiln import tensor as tn
 from onnxkiln.dims import Size, Symbol, Undecidable
 from onnxkiln.dtypes import Array, DType, Port
-from onnxkiln.engines.eager import mapped
 from onnxkiln.errors import OnnxkilnError, UnsupportedError
 from onnxkiln.frontend.graph import Graph, Node
 from onnxkiln.interpret import Scope, Walker
@@ -19,6 +18,7 @@ from onnxkiln.prims.control import Host
 from onnxkiln.prims.graph import Block, Value, numbers
 from onnxkiln.prims.kernels import ConvTranspose
 from onnxkiln.tensor import Item, Tensor
+from onnxkiln.tensor.items import leaves, mapped
 from onnxkiln.tensor.trace import NeedsValue, Trace
 
 MOST_AXES = 16
@@ -58,14 +58,6 @@ def declared_form(port: Port) -> Form | None:
     return Form(port.type, tuple(n if isinstance(n, int) else Free(n) for n in port.shape))
 
 
-def leaves(item: Item) -> Iterator[Any]:
-    if isinstance(item, list):
-        for part in item:
-            yield from leaves(part)
-    elif item is not None:
-        yield item
-
-
 def needs_host(node: primitive.Node) -> bool:
     values = (*node.inputs, *node.outputs)
     return isinstance(node.prim, Host) or not all(dtypes.is_numeric(value.dtype) for value in values)
@@ -87,7 +79,8 @@ class Traced(Walker):
     graph: Graph
     tracer: Trace
     block: Block = field(default_factory=Block)
-    results: list[Item] = field(default_factory=list)
+    nesting: list[Item] = field(default_factory=list)
+    """The graph's outputs, with True for each tensor."""
     sources: dict[Value, int] = field(default_factory=dict)
     """Which input each parameter is part of."""
     axes: dict[Symbol, set[tuple[int, int]]] = field(default_factory=dict)
@@ -145,6 +138,6 @@ def trace(graph: Graph, forms: Sequence[Forms], *, optimistic: bool) -> Traced:
             results = traced.run(graph, inputs)
         except (NeedsValue, Undecidable, UnsupportedError) as error:
             raise Stuck(traced, error) from error
-    traced.results, traced.scope = [mapped(lambda x: True, item) for item in results], {}
+    traced.nesting, traced.scope = mapped(lambda x: True, results), {}
     traced.block.results = [x.value for x in leaves(results)]
     return traced

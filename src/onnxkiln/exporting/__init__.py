@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxkiln import limits
-from onnxkiln.source import Model, Source
+from onnxkiln.source import Model, Source, read_graph
 
 
 def export(
@@ -55,7 +55,7 @@ def export(
     name = names.for_file(source.path) if name is None else names.checked(name)
     choices = Choices(name, Platform.named(target), harness, single_header, library, weights, threads)
     check = verification.Check.of(verify, tolerance)
-    graph = with_constants(with_lengths(source.graph, dims or {}), constants or {})
+    graph = with_constants(with_lengths(read_graph(source), dims or {}), constants or {})
     if to != "c":
         from onnxkiln.exporting import python
 

@@ -137,7 +137,7 @@ def _way_out(cause: OnnxkilnError) -> str:
 
 def _check_outputs(traced: Traced) -> None:
     values = iter(traced.block.results)
-    for port, nesting in zip(traced.graph.outputs, traced.results):
+    for port, nesting in zip(traced.graph.outputs, traced.nesting):
         node = maker(traced.graph, port.name)
         if nesting is not True or not dtypes.is_numeric((value := next(values)).dtype):
             reason = f"the output '{port.name}' is not a tensor of numbers"

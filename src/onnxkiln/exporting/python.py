@@ -13,7 +13,7 @@ from onnxkiln.errors import InputError, ModelError, UnsupportedError
 from onnxkiln.exporting import python_text as text
 from onnxkiln.frontend import archives, calls
 from onnxkiln.frontend.graph import Graph, Node
-from onnxkiln.infer import Facts, infer
+from onnxkiln.inference.facts import Facts, infer
 from onnxkiln.ops.registry import ML
 
 Scope: TypeAlias = dict[str, str]

@@ -34,8 +34,7 @@ class Weights:
                 f" than {_MOST_PARSED:,}; keep them in a file"
             )
         data = bytearray(module.weights_size)
-        for offset, array in module.weights():
-            data[offset : offset + array.size] = array.data
+        module.copy_weights(memoryview(data))
         if place == "embedded" or (place == "auto" and len(data) <= _USUALLY_EMBEDDED):
             return Weights(None, bytes(data))
         # Some weights end up as literals in the code, so it belongs to one set of weights only.

@@ -1,7 +1,6 @@
 """Types and tensors, between protobuf and our own terms."""
 
 import math
-import re
 from pathlib import Path
 
 import numpy as np
@@ -88,10 +87,9 @@ def array_of(proto: onnx.TensorProto, folder: Path | None = None) -> Array:
 
 
 def _external(proto: onnx.TensorProto, folder: Path, dtype: DType) -> Array:
-    packed = re.fullmatch(r"(?:U?INT|FLOAT)([246])(E.*)?", onnx.TensorProto.DataType.Name(proto.data_type))
-    bits = int(packed[1]) if packed else 8 * dtype.itemsize
+    bits = dtypes.bits(dtype)
     data = external.contents(proto, folder, (max(math.prod(proto.dims), 0) * bits + 7) // 8)
-    if not packed:
+    if bits >= 8:
         return np.frombuffer(data, dtype)
     return onnx.numpy_helper.to_array(
         onnx.TensorProto(data_type=proto.data_type, dims=proto.dims, raw_data=data)

@@ -17,13 +17,6 @@ from onnxkiln.dtypes import Array, DType
 from onnxkiln.errors import OperandError, ToolchainError
 from onnxkiln.jit import cache as disk
 
-ENTRY_POINTS = """
-int kiln_model(kiln_context *context, const kiln_tensor *in, kiln_tensor *out, size_t *workspace_size) {
-  return model(context, in, out, workspace_size);
-}
-
-void kiln_model_release(kiln_context *context) { kiln_release(context); }
-"""
 _UNUSUAL = -1
 
 
@@ -36,11 +29,20 @@ class Socket:
     rank: int
 
 
+def _packaged(*names: str) -> str:
+    return "".join(resources.files("onnxkiln").joinpath(name).read_text() for name in names)
+
+
+def compiled(first: str, *others: str) -> Path:
+    """The library for a module's units, with the entry points that the bridge calls."""
+    types = _packaged("cgen/runtime/kiln_types.h")
+    return disk.compiled(types + first + _packaged("jit/entry.c"), *(types + unit for unit in others))
+
+
 @cache
 def _bridge() -> ctypes.PyDLL:
-    files = ("cgen/runtime/kiln_types.h", "cgen/runtime/kiln_pool.h", "jit/bridge.c")
     head = f"#define _POSIX_C_SOURCE 200809L\n#define KILN_OBJECT_SIZE {object.__basicsize__}\n"
-    source = head + "".join(resources.files("onnxkiln").joinpath(name).read_text() for name in files)
+    source = head + _packaged("cgen/runtime/kiln_types.h", "cgen/runtime/kiln_pool.h", "jit/bridge.c")
     bridge = loaded(ctypes.PyDLL, disk.compiled(source))
     bridge.kiln_dictionaries.argtypes = [ctypes.py_object] * 3
     bridge.kiln_bind.restype = bridge.kiln_dictionaries.restype = ctypes.py_object

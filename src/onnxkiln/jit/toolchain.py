@@ -24,7 +24,11 @@ def command() -> list[str]:
         raise ToolchainError("the native engine needs Linux or another POSIX system")
     native = "-march=native" if os.uname().machine == "x86_64" else "-mcpu=native"
     flags = [*FLAGS, native]
-    if chosen := shlex.split(os.environ.get("ONNXKILN_CC", "")):
+    try:
+        chosen = shlex.split(os.environ.get("ONNXKILN_CC", ""))
+    except ValueError as error:
+        raise ToolchainError(f"cannot read ONNXKILN_CC as a command: {error}") from error
+    if chosen:
         return [shutil.which(chosen[0]) or chosen[0], *flags, *chosen[1:]]
     # The process has the C library already, and linking against it would make zig build one.
     return [zig(), "cc", *flags, "-nostdlib", "-fno-stack-protector"]

@@ -19,7 +19,7 @@ _ABANDONED_SECONDS = 24 * 3600
 
 
 @dataclass
-class Item:
+class Entry:
     """Files that are only of use together."""
 
     paths: list[Path] = field(default_factory=list)
@@ -46,9 +46,9 @@ def limit() -> int:
     return int(text) << 20
 
 
-def items(folder: Path) -> list[Item]:
+def items(folder: Path) -> list[Entry]:
     """Oldest first."""
-    found: defaultdict[str, Item] = defaultdict(Item)
+    found: defaultdict[str, Entry] = defaultdict(Entry)
     for path in folder.iterdir() if folder.is_dir() else ():
         with suppress(FileNotFoundError):  # another process is tidying up too
             if name := _OURS.match(path.name):
@@ -68,12 +68,12 @@ def mark_used(*paths: Path) -> None:
 
 def trim(folder: Path) -> None:
     """What another process may be about to load is spared, so the limit can be passed for a minute."""
-    now, stamp = time.time(), folder / "last-trimmed"
+    most, now, stamp = limit(), time.time(), folder / "last-trimmed"
     if stamp.exists() and 0 <= now - stamp.stat().st_mtime < _IN_USE_SECONDS:
         return  # listing a full cache takes longer than compiling a small model
     stamp.touch()
     held = items(folder)
-    excess = sum(item.nbytes for item in held) - limit()
+    excess = sum(item.nbytes for item in held) - most
     for item in held:
         idle = now - item.used
         if (idle > _ABANDONED_SECONDS) if item.is_scratch else (excess > 0 and idle > _IN_USE_SECONDS):

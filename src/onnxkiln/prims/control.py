@@ -49,6 +49,10 @@ class Check(Prim):
     message: str
     details: Shape
 
+    def as_guard(self) -> "Guard":
+        """For a check that runs ahead of a guard. Its sizes may rest on that, so failing proves nothing."""
+        return Guard(self.condition)
+
 
 @dataclass(frozen=True)
 class Guard(Prim):

@@ -110,6 +110,9 @@ class Block:
         """This one, and those inside it at any depth."""
         return [self, *(block for node in self.walk() for block in node.blocks)]
 
+    def owners(self) -> dict[Node, Block]:
+        return {node: block for block in self.all_blocks() for node in block.nodes}
+
 
 def numbers(sizes: Shape) -> tuple[int, ...]:
     return tuple(map(int, sizes))

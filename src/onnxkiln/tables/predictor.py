@@ -12,7 +12,7 @@ import numpy as np
 from onnxkiln import dtypes
 from onnxkiln.dtypes import Array, Port
 from onnxkiln.errors import OperandError, UnsupportedError
-from onnxkiln.session import InferenceSession
+from onnxkiln.session import InferenceSession, signature_of, source_of
 
 if TYPE_CHECKING:
     from onnxkiln.frontend.graph import Graph, Node
@@ -35,7 +35,7 @@ class Predictor:
 
     @staticmethod
     def of(session: InferenceSession, names: Sequence[str] = ()) -> Predictor:
-        declared = {port.name: port.type for port in session._signature.outputs}
+        declared = {port.name: port.type for port in signature_of(session).outputs}
         outputs = [
             Output(name, name) if isinstance(declared.get(name), np.dtype) else _unzipped(session, name)
             for name in names or declared
@@ -46,7 +46,7 @@ class Predictor:
 
     @property
     def inputs(self) -> Sequence[Port]:
-        return self.session._signature.inputs
+        return signature_of(self.session).inputs
 
     def __call__(self, feeds: Mapping[str, Array]) -> list[Array]:
         """Each output, with a row for each row of the feeds."""
@@ -91,7 +91,7 @@ def class_labels(node: Node) -> list[Any] | None:
 
 
 def _unzipped(session: InferenceSession, name: str) -> Output:
-    node = producer(session._source.graph, name, through=["Identity"])
+    node = producer(source_of(session).graph, name, through=["Identity"])
     if node is None or node.op_type != "ZipMap":
         return Output(name, name)
     return Output(name, node.inputs[0], class_labels(node))

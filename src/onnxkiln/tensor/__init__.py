@@ -61,7 +61,8 @@ from onnxkiln.tensor.core import (
     scalar,
     widen as widen,
 )
-from onnxkiln.tensor.flow import Item as Item, cond as cond, loop as loop
+from onnxkiln.tensor.flow import cond as cond, loop as loop
+from onnxkiln.tensor.items import Item as Item
 from onnxkiln.tensor.host import on_host as on_host
 from onnxkiln.tensor.lookup import (
     argsort,

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from itertools import repeat
-from typing import Any, NoReturn, TypeAlias
+from typing import NoReturn, TypeAlias
 
 from onnxkiln import dims, limits
 from onnxkiln.dims import Shape, Size, Symbol
@@ -15,11 +15,10 @@ from onnxkiln.prims.control import Check, Guard, If, Loop
 from onnxkiln.prims.graph import Block, Fact, Node, Value
 from onnxkiln.tensor import symbolic, trace
 from onnxkiln.tensor.core import Tensor, constant, scalar
+from onnxkiln.tensor.items import Item, leaves, mapped, shaped_like
 from onnxkiln.tensor.shaping import full, reshape, stack
 from onnxkiln.tensor.trace import NeedsValue, Trace, require
 
-Item: TypeAlias = Any
-"""A tensor, a list of them (a sequence), or None (an empty optional)."""
 Step: TypeAlias = Callable[[Size, list[Item]], tuple[Tensor | None, Sequence[Item], Sequence[Tensor]]]
 
 _MOST_UNROLLED = 64
@@ -32,7 +31,7 @@ def iterations() -> Shape:
 
 
 @contextmanager
-def _iteration(counter: Size) -> Iterator[None]:
+def iteration(counter: Size) -> Iterator[None]:
     token = _ITERATIONS.set((*iterations(), counter))
     try:
         yield
@@ -57,8 +56,8 @@ def cond(
     if not outcomes or any(_form(items) != _form(outcomes[0]) for items in outcomes):
         raise NeedsValue(condition.value)  # the branches differ in rank or in kind
     for block, items in branches:
-        stand_ins = [full([0] * x.rank, 0, x.dtype) for x in _leaves(outcomes[0])] if items is None else []
-        block.results = [x.value for x in (stand_ins if items is None else _leaves(items))]
+        stand_ins = [full([0] * x.rank, 0, x.dtype) for x in leaves(outcomes[0])] if items is None else []
+        block.results = [x.value for x in (stand_ins if items is None else leaves(items))]
     inner = {symbol for block, _ in branches for node in block.walk() for symbol in node.prim.defines}
     decider = symbolic.elements_of(condition.value)
     fresh: list[Symbol] = []
@@ -74,10 +73,10 @@ def cond(
 
     facts = [
         (options[0].dtype, tuple(map(joined, *(x.shape for x in options))))
-        for options in zip(*map(_leaves, outcomes))
+        for options in zip(*map(leaves, outcomes))
     ]
     node = tracer.record(If(tuple(fresh)), [condition.value], facts, [block for block, _ in branches])
-    return _shaped_like(outcomes[0], map(Tensor, node.outputs))
+    return shaped_like(outcomes[0], map(Tensor, node.outputs))
 
 
 def _branch(tracer: Trace, function: Callable[[], Sequence[Item]]) -> tuple[Block, list[Item] | None]:
@@ -92,24 +91,9 @@ def _branch(tracer: Trace, function: Callable[[], Sequence[Item]]) -> tuple[Bloc
     return Block(nodes=[failure]), None
 
 
-def _leaves(item: Item) -> list[Tensor]:
-    if isinstance(item, list):
-        return [leaf for part in item for leaf in _leaves(part)]
-    return [] if item is None else [item]
-
-
 def _form(item: Item) -> object:
     """What compiled code cannot let vary: the nesting, the types and the ranks."""
-    if isinstance(item, list):
-        return [_form(part) for part in item]
-    return None if item is None else (item.dtype, item.rank)
-
-
-def _shaped_like(items: list[Item], leaves: Iterator[Tensor]) -> list[Item]:
-    return [
-        _shaped_like(item, leaves) if isinstance(item, list) else None if item is None else next(leaves)
-        for item in items
-    ]
+    return mapped(lambda x: (x.dtype, x.rank), item)
 
 
 def loop(
@@ -156,7 +140,7 @@ def _unrolled_loop(
             raise UnsupportedError(
                 f"its state changes in rank or in sequence length over more than {_MOST_UNROLLED} iterations"
             )
-        with _iteration(len(rows)):
+        with iteration(len(rows)):
             going, following, row = step(len(rows), states)
         condition, states = condition if going is None else _truth(going), list(following)
         rows.append(row)
@@ -176,8 +160,8 @@ def _empty_stacks(states: list[Item], step: Step) -> list[Tensor]:
     """With no iteration to look at, tracing one tells the shapes of the rows."""
     tracer = trace.current() or Trace(fold_weights=False)
     with tracer.block():
-        params = (Tensor(Value(x.dtype, x.shape)) for x in _leaves(states))
-        _, _, row = step(tracer.fresh().dim, _shaped_like(states, params))
+        params = (Tensor(Value(x.dtype, x.shape)) for x in leaves(states))
+        _, _, row = step(tracer.fresh().dim, shaped_like(states, params))
     return [full([0, *(0 if _is_opaque(n) else n for n in x.shape)], 0, x.dtype) for x in row]
 
 
@@ -189,14 +173,14 @@ def _traced_loop(
     tracer: Trace, limit: Size | None, condition: Tensor, states: list[Item], step: Step
 ) -> tuple[list[Item], list[Tensor]] | None:
     """None if the states change their form, or if the body cannot be traced for a symbolic counter."""
-    first = _leaves(states)
+    first = leaves(states)
     shapes = [list(x.shape) for x in first]
     counter, trips = tracer.fresh(high=None if limit is None else limit - 1), tracer.fresh(high=limit)
     fresh: list[Symbol] = []
     while True:  # widen the states' shapes until they hold for every iteration
-        with tracer.block() as body, _iteration(counter.dim):
+        with tracer.block() as body, iteration(counter.dim):
             body.params = [Value(x.dtype, tuple(shape)) for x, shape in zip(first, shapes)]
-            params = _shaped_like(states, map(Tensor, body.params))
+            params = shaped_like(states, map(Tensor, body.params))
             try:
                 going, following, row = step(counter.dim, params)
             except dims.Undecidable as error:
@@ -210,7 +194,7 @@ def _traced_loop(
             if _form(list(following)) != _form(states):
                 return None
             going = constant(True) if going is None else _truth(going)
-            body.results = [x.value for x in (going, *_leaves(list(following)), *row)]
+            body.results = [x.value for x in (going, *leaves(list(following)), *row)]
         moving = [
             i for i, x in enumerate(params) if not isinstance(x, Tensor) or x.value is not following[i].value
         ]
@@ -244,7 +228,7 @@ def _traced_loop(
     inputs = [x.value for x in (condition, *first)]
     node = tracer.record(Loop(tuple(fresh), counter, limit, trips), inputs, facts, [body])
     outputs = map(_sharpened, node.outputs, _settled_shapes(body, first, count, inner), repeat(inner))
-    return _shaped_like(states, outputs), list(outputs)
+    return shaped_like(states, outputs), list(outputs)
 
 
 def _traced_without_constants(

@@ -10,7 +10,8 @@ from onnxkiln import dtypes
 from onnxkiln.dtypes import Array
 from onnxkiln.engines import stepping
 from onnxkiln.engines.eager import Interpreter
-from onnxkiln.engines.native import Native, Settings
+from onnxkiln.engines.native import Native
+from onnxkiln.engines.settings import Settings
 from onnxkiln.engines.stepping import Step
 from onnxkiln.errors import UnsupportedError
 from onnxkiln.frontend import editing, widening
@@ -125,7 +126,7 @@ class Compiled(_Opaque):
         settings = Settings(self.threads, self.strict, warned=True)
         values = Native(self.graph.pruned(names), settings)(self.inputs)
         if not self.strict and names == self.output_names:
-            self.remarks += (f"In {self.name}, {what}: {note}." for what, note in settings.notes.items())
+            self.remarks += (f"In {self.name}, {what}: {note.text}." for what, note in settings.notes.items())
         return _named(names, values)
 
 

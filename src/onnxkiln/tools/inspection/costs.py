@@ -9,9 +9,9 @@ import numpy as np
 
 from onnxkiln.dims import Size
 from onnxkiln.engines.stepping import steps
-from onnxkiln.flops import flops_by_node, total
 from onnxkiln.frontend.graph import Graph, Node
-from onnxkiln.infer import Facts
+from onnxkiln.inference.facts import Facts
+from onnxkiln.inference.flops import flops_by_node, total
 from onnxkiln.prims import graph as primitive
 from onnxkiln.profiles import Profile
 from onnxkiln.tools.inspection.subject import Subject

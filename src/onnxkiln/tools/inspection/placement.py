@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple, cast
 
-from onnxkiln.engines.native import Native, Settings
+from onnxkiln.engines.native import Native
+from onnxkiln.engines.settings import HOST, WHOLE_GRAPH, Settings
 from onnxkiln.engines.tracing import Stuck, declared_form, needs_host, trace
 from onnxkiln.errors import OperandError
 from onnxkiln.frontend.graph import Graph
@@ -22,7 +23,7 @@ class Place(NamedTuple):
 
 
 _NATIVE = Place("native")
-_HOST = Place("host", "it is a host operator, which runs in Python")
+_HOST = Place(*HOST)
 _UNDECIDED = Place("undecided", "compiling it waits for the inputs; give some to find out")
 _UNUSED = Place("unused", "no output depends on it")
 
@@ -65,12 +66,8 @@ def _in_pieces(graph: Graph, inputs: Sequence[Any] | None) -> tuple[dict[str, Pl
         Native(graph, settings)
     else:
         Native(graph, settings)(inputs)
-    known |= {label: _noted(note) for label, note in settings.notes.items()}
-    return known, known.get("the whole graph", _UNDECIDED if inputs is None else _NATIVE)
-
-
-def _noted(note: str) -> Place:
-    return Place("native" if note.startswith("native") else "host" if note == _HOST.note else "numpy", note)
+    known |= {label: Place(*note) for label, note in settings.notes.items()}
+    return known, known.get(WHOLE_GRAPH, _UNDECIDED if inputs is None else _NATIVE)
 
 
 def _inherited(graph: Graph, known: dict[str, Place], rest: Place) -> Iterator[tuple[str, Place]]:

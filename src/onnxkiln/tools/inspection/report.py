@@ -12,7 +12,7 @@ import numpy as np
 from onnxkiln import dims
 from onnxkiln.dims import Size
 from onnxkiln.frontend.graph import Graph, Node
-from onnxkiln.sizes import sizes
+from onnxkiln.inference.sizes import sizes
 from onnxkiln.tools.inspection import costs
 from onnxkiln.tools.inspection.placement import Engine, Place, places
 from onnxkiln.tools.inspection.subject import Subject, bodies

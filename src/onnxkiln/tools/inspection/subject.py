@@ -12,11 +12,12 @@ import numpy as np
 from onnxkiln import dtypes
 from onnxkiln.dtypes import Port
 from onnxkiln.engines.profiler import native_profile
+from onnxkiln.engines.settings import Settings
 from onnxkiln.errors import InputError
 from onnxkiln.feeds import checked
 from onnxkiln.fixing import with_lengths
 from onnxkiln.frontend.graph import Graph, Node
-from onnxkiln.infer import Facts, infer
+from onnxkiln.inference.facts import Facts, infer
 from onnxkiln.options import thread_count
 from onnxkiln.profiles import Profile
 from onnxkiln.source import Source
@@ -52,7 +53,9 @@ class Subject:
             facts=facts,
             constants=frozenset(_constants(graph, ())),
             inputs=inputs,
-            profile=None if inputs is None else native_profile(running, inputs, threads, strict=False),
+            profile=None
+            if inputs is None
+            else native_profile(running, inputs, Settings(threads, strict=False)),
         )
 
     def type_name(self, name: str) -> str | None:

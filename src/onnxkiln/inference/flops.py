@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from onnxkiln import dims, dtypes
 from onnxkiln.dims import Size
-from onnxkiln.infer import Facts
+from onnxkiln.inference.facts import Facts
 from onnxkiln.prims.control import Host, If, Loop
 from onnxkiln.prims.graph import Block, Node, Value
 from onnxkiln.prims.indexing import Scatter

@@ -1,7 +1,7 @@
 """Shapes and types without running: one trace of the graph, with unknowns where it cannot go."""
 
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,14 +11,13 @@ from onnxkiln.dims import Shape, Size, Symbol, Undecidable
 from onnxkiln.dtypes import BOXED, Port, Type
 from onnxkiln.errors import InputError, OnnxkilnError, UnsupportedError
 from onnxkiln.frontend.graph import Graph, Node
+from onnxkiln.inference import InputShapes
+from onnxkiln.inference.unknowns import Unknown, outcome, stand_in
 from onnxkiln.interpret import Scope, Walker, type_of
 from onnxkiln.prims import graph as primitive
 from onnxkiln.prims.graph import Block, Value
 from onnxkiln.tensor import Item, Tensor
 from onnxkiln.tensor.trace import NeedsValue, Trace
-from onnxkiln.unknowns import Unknown, outcome, stand_in
-
-Overrides = Mapping[str, Sequence[int | str | None]]
 
 
 class _UnknownResult(OnnxkilnError):
@@ -119,7 +118,7 @@ def _is_plain(kind: Type | None) -> bool:
     return isinstance(kind, np.dtype) and kind != BOXED
 
 
-def infer(graph: Graph, overrides: Overrides | None = None) -> Facts:
+def infer(graph: Graph, overrides: InputShapes | None = None) -> Facts:
     facts = Facts()
     with facts.tracer.block() as facts.block:
         inputs = [_placeholder(port, facts.tracer) for port in with_overrides(graph.inputs, overrides)]
@@ -127,16 +126,17 @@ def infer(graph: Graph, overrides: Overrides | None = None) -> Facts:
     return facts
 
 
-def with_overrides(ports: Sequence[Port], overrides: Overrides | None) -> list[Port]:
+def with_overrides(ports: Sequence[Port], overrides: InputShapes | None) -> list[Port]:
     declared = {port.name: port for port in ports}
     for name, given in (overrides or {}).items():
         if name not in declared:
             raise InputError(f"the model has no input '{name}'; its inputs are {list(declared)}")
-        if isinstance(given, str) or not isinstance(given, Iterable) or not all(map(_is_length, given)):
+        lengths = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else None
+        if lengths is None or not all(map(_is_length, lengths)):
             raise InputError(
                 f"the shape for the input '{name}' is {given!r}; expected integers, names or None"
             )
-        shape = tuple(n if n is None or isinstance(n, str) else int(n) for n in given)
+        shape = tuple(n if n is None or isinstance(n, str) else int(n) for n in lengths)
         if any(isinstance(n, int) and n < 0 for n in shape):
             raise InputError(f"the shape {list(shape)} for the input '{name}' has a negative length")
         declared[name] = Port(name, declared[name].type, shape)

@@ -13,13 +13,13 @@ from onnxkiln.compiler.program import THREADS, Blocks, Fetch, Program, Region, a
 from onnxkiln.compiler.schedule import compile_block
 from onnxkiln.compiler.storage import Storage
 from onnxkiln.dims import Size, Symbol
-from onnxkiln.engines.stages import is_wholly_native
+from onnxkiln.engines.building import is_wholly_native
 from onnxkiln.engines.tracing import Stuck, declared_form, trace
 from onnxkiln.errors import OperandError
-from onnxkiln.flops import flops_by_node, total
 from onnxkiln.frontend.graph import Graph
-from onnxkiln.infer import infer, with_overrides
 from onnxkiln.inference import InputShapes, Sizes
+from onnxkiln.inference.facts import infer, with_overrides
+from onnxkiln.inference.flops import flops_by_node, total
 from onnxkiln.target import this_machine
 from onnxkiln.tensor.trace import deferring_weights
 

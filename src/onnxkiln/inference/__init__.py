@@ -16,14 +16,14 @@ def infer_shapes(model: Model, input_shapes: InputShapes | None = None) -> dict[
     `input_shapes` replaces what the model declares, with a length, a name or None for each axis.
     Values inside subgraphs are included. Shapes that cannot agree raise `OperandError`.
     """
-    from onnxkiln.infer import infer
+    from onnxkiln.inference.facts import infer
 
     return infer(read_graph(model), input_shapes).shapes
 
 
 def infer_types(model: Model) -> dict[str, Type | None]:
     """Each value's type: a NumPy dtype for a tensor, and otherwise an object that prints as ONNX's name."""
-    from onnxkiln.infer import infer
+    from onnxkiln.inference.facts import infer
 
     return infer(read_graph(model)).types
 
@@ -48,6 +48,6 @@ class Sizes:
 
 def infer_sizes(model: Model, input_shapes: InputShapes | None = None) -> Sizes:
     """Memory and arithmetic, as `int`s and `Dim`s over the model's names for its dimensions."""
-    from onnxkiln.sizes import sizes
+    from onnxkiln.inference.sizes import sizes
 
     return sizes(read_graph(model), input_shapes)
