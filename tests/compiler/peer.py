@@ -1,7 +1,4 @@
-"""Where onnxruntime is no oracle. Each rule looks at one node as it ran, and its docstring is the reason.
-
-The rules are applied before onnxruntime runs, because some of these cases end its process.
-"""
+"""Where onnxruntime is no oracle. Each rule looks at one node as it ran, and its docstring is the reason."""
 
 import numpy as np
 from compiler.rounding import Watcher
@@ -68,7 +65,7 @@ def integer_power_in_doubles(node, inputs, y):
 @_rule("AveragePool MaxPool LpPool")
 def window_wider_than_the_input(node, inputs, y):
     """ONNX's formula rounds down to no windows. It rounds towards zero, and gets one."""
-    return y.size == 0 < inputs[0].size
+    return 0 in y.shape[2:]
 
 
 def _exact_up_to(y):

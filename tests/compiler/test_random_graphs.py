@@ -8,6 +8,7 @@ from compiler.trial import trial
 FIRST, _, LAST = os.environ.get("ONNXKILN_TEST_GRAPHS", "0-30").partition("-")
 
 
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("seed", range(int(FIRST), int(LAST)))
 def test_a_random_graph_gives_the_same_everywhere(seed, tmp_path, monkeypatch):
     monkeypatch.setenv("ONNXKILN_CACHE_DIR", str(tmp_path / "cache"))

@@ -1,7 +1,11 @@
 """One random graph through every engine, inference, onnxruntime and, for some, a sanitized export."""
 
+import faulthandler
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import nullcontext
+from multiprocessing import get_context
 
 import numpy as np
 from compiler import peer
@@ -43,7 +47,7 @@ def trial(seed, folder):
         notes = {"inference", _natively(proto, cases, hostile)}
         if seed % _SANITIZED_EVERY == 0:
             notes.add(_exported(proto, cases, hostile, folder))
-    peers = {_by_peer(proto, *case) for case in cases}
+    peers = set(_by_peer_apart(proto, cases))
     return Counter(notes | ({"onnxruntime"} & peers or {min(peers)}))
 
 
@@ -86,6 +90,16 @@ def _exported(proto, cases, hostile, folder):
     if done.returncode:  # a refusal is one line, and names a node; a sanitizer's report does not
         assert_refused(done, "node")
     return "sanitized export"
+
+
+def _by_peer_apart(proto, cases):
+    """Empty tensors in a Scan, among others, end onnxruntime's process."""
+    with ProcessPoolExecutor(1, get_context("fork"), initializer=faulthandler.disable) as process:
+        try:
+            for case in cases:
+                yield process.submit(_by_peer, proto, *case).result()
+        except BrokenProcessPool:
+            yield "no onnxruntime: it crashes"
 
 
 def _by_peer(proto, feeds, expected, tolerances):
