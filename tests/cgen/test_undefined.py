@@ -48,3 +48,28 @@ def test_an_index_out_of_range_is_an_error(engine, op):
         with pytest.raises(onnxkiln.OperandError, match=f"'pick'.*index {index} is out of range"):
             session.run(None, feeds(index))
     session.run(None, feeds(-3))
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_a_hash_of_a_length_wraps_around(dtype):
+    nodes = [
+        node("Shape", "x", "s"),
+        node("CastLike", "s a", "n"),
+        node("Mul", "n a", "p"),
+        node("Mod", "p b", "r"),
+        node("Mul", "r c", "q"),
+        node("Mod", "q b"),
+    ]
+    numbers = [2654435761, 4294967291, 4000000007] if dtype == np.int64 else [1103515245, 2147483647, 48271]
+    a, b, c = (np.array([n], dtype) for n in numbers)
+    feeds = {"x": normal(3)}
+    check(model(nodes, feeds, "y", {"a": a, "b": b, "c": c}, shapes={"x": ["n"]}), feeds, [3 * a % b * c % b])
+
+
+def test_a_product_of_lengths_that_overflows_is_an_error():
+    nodes = [node("Shape", "x", "n"), node("Mul", "n n", "square"), node("Mul", "square square")]
+    proto = model(nodes, {"x": normal(2)}, shapes={"x": ["n"]})
+    session = onnxkiln.InferenceSession(proto, engine="native")
+    assert session.run(None, {"x": normal(20_000)})[0] == 20_000**4
+    with pytest.raises(onnxkiln.OperandError, match=r"\(Mul\).*too large"):
+        session.run(None, {"x": normal(70_000)})

@@ -216,3 +216,33 @@ def test_scan_8_has_batches_with_their_own_lengths(inputs, directions):
     feeds = {"lengths": ints(4, 2), "v": normal(2, 3), "x": normal(2, 4, 3)}
     proto = model(scan(inputs, directions=directions), feeds, "y rows", opset=8)
     check(proto, feeds, by_onnxruntime)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "second", "expected"),
+    [
+        ([node("Concat", "a b", "a2", axis=0), node("Identity", "x", "b2")], 0, [1, 2, 3] * 3),
+        (
+            [node("Shape", "b", "n"), node("Slice", "a zero n", "a2"), node("Slice", "b one far", "b2")],
+            3,
+            [1],
+        ),
+    ],
+)
+def test_a_state_may_begin_to_change_in_a_later_iteration(nodes, second, expected):
+    feeds = {"x": np.float32([1, 2, 3]), "z": normal(second), "trips": np.array(3)}
+    nodes = [loop("trips _ x z", "y rest", nodes, "a b", "a2 b2")]
+    constants = {"zero": ints(0), "one": ints(1), "far": ints(99)}
+    check(model(nodes, feeds, "y", constants), feeds, [np.float32(expected)])
+
+
+def test_a_branch_that_the_lengths_rule_out_takes_no_memory():
+    pairs = [node("Transpose", "x", "t"), node("MatMul", "x t", "p"), node("Transpose", "p", "q")]
+    nodes = [
+        node("Size", "x", "n"),
+        node("Less", "n few", "c"),
+        branch([*pairs, node("MatMul", "q x", "a")], [node("Neg", "x", "b")]),
+    ]
+    proto = model(nodes, {"x": normal(3, 2)}, constants={"few": np.array(100)}, shapes={"x": ["rows", 2]})
+    for rows in (5, 300_000):
+        check(proto, {"x": normal(rows, 2)})

@@ -94,3 +94,11 @@ def test_operands_that_do_not_fit_are_refused(engine, op, arrays, attributes, me
     proto = model([node(op, " ".join(feeds), **attributes)], feeds, opset=29)
     with pytest.raises(OperandError, match=message):
         onnxkiln.InferenceSession(proto, engine=engine).run(None, feeds)
+
+
+@pytest.mark.parametrize(
+    ("op", "indices"), [("ScatterElements", ints()), ("ScatterND", ints().reshape(0, 1))]
+)
+def test_combining_no_updates_keeps_a_narrow_type(op, indices):
+    feeds = {"x": np.float16([1, 2]), "i": indices, "u": np.float16([])}
+    check(model([node(op, "x i u", reduction="add")], feeds), feeds, [feeds["x"]])

@@ -36,6 +36,7 @@ class _Life:
     region: Region
     first: int
     last: int
+    nbytes: Size
 
 
 @dataclass
@@ -43,6 +44,8 @@ class _Lives:
     lives: dict[Storage, _Life] = field(default_factory=dict)
     targets: dict[Storage, list[Storage]] = field(default_factory=dict)
     clock: int = 0
+    taken: Size = 1
+    """Whether the current step runs, as far as the inputs' lengths tell."""
 
     def follow(self, steps: Sequence[Step], regions: list[Region]) -> None:
         for step in steps:
@@ -50,14 +53,21 @@ class _Lives:
             if isinstance(step, Region):
                 regions = [*regions, step]
             elif isinstance(step, Branch):
-                self.follow(step.then, regions)
-                self.follow(step.otherwise, regions)
+                self._follow_branch(step, regions)
             elif isinstance(step, Repeat):
                 self._follow_loop(step, regions)
             elif isinstance(step, Alias):
                 self.targets.setdefault(step.alias, []).append(step.source)
             for storage in storages_of(step):
                 self.touch(storage, regions)
+
+    def _follow_branch(self, branch: Branch, regions: list[Region]) -> None:
+        outer, holds = self.taken, dims.ne(branch.condition, 0)
+        is_known = not any(symbol.opaque for symbol in dims.symbols_of(holds))
+        for steps, chosen in ((branch.then, holds), (branch.otherwise, 1 - holds)):
+            self.taken = dims.all_of(outer, chosen) if is_known else outer
+            self.follow(steps, regions)
+        self.taken = outer
 
     def _follow_loop(self, loop: Repeat, regions: list[Region]) -> None:
         start = self.clock
@@ -78,7 +88,8 @@ class _Lives:
         elif storage.kind == "arena":
             symbols = dims.symbols_of(storage.count)
             region = next((r for r in reversed(regions) if not r.symbols.isdisjoint(symbols)), regions[0])
-            self.lives[storage] = _Life(region, self.clock, self.clock)
+            nbytes = dims.select(self.taken, storage.nbytes, 0) if symbols else storage.nbytes
+            self.lives[storage] = _Life(region, self.clock, self.clock, nbytes)
 
 
 def plan(program: Program) -> None:
@@ -100,7 +111,7 @@ def plan(program: Program) -> None:
         busy[slot] = busy.get(slot, 0) | span
     for region in dict.fromkeys(life.region for life in lives.values()):
         for slot in region.slots:
-            for nbytes in dict.fromkeys(storage.nbytes for storage in slot.storages):
+            for nbytes in dict.fromkeys(lives[storage].nbytes for storage in slot.storages):
                 slot.nbytes = dims.maximum(slot.nbytes, nbytes)
 
 

@@ -195,11 +195,6 @@ def _traced_loop(
                 return None
             going = constant(True) if going is None else _truth(going)
             body.results = [x.value for x in (going, *leaves(list(following)), *row)]
-        moving = [
-            i for i, x in enumerate(params) if not isinstance(x, Tensor) or x.value is not following[i].value
-        ]
-        if len(moving) < len(states):
-            return _traced_without_constants(tracer, limit, condition, states, step, moving)
         varying = {symbol.dim for symbol in fresh}
         changed = [
             (shape, axis)
@@ -212,6 +207,13 @@ def _traced_loop(
         for shape, axis in changed:
             fresh.append(tracer.fresh())
             shape[axis] = fresh[-1].dim
+
+    # Only now: joining or slicing may leave a state as it is at the first shapes, and not at later ones.
+    moving = [
+        i for i, x in enumerate(params) if not isinstance(x, Tensor) or x.value is not following[i].value
+    ]
+    if len(moving) < len(states):
+        return _traced_without_constants(tracer, limit, condition, states, step, moving)
 
     inner = {counter, trips, *fresh, *(symbol for node in body.walk() for symbol in node.prim.defines)}
 

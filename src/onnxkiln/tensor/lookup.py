@@ -102,11 +102,13 @@ def scatter(x: Tensor, indices: Sequence[Tensor], updates: Tensor, combiner: str
     dtype = same_dtype(x, updates)
     prepared, shape = _prepared(x, indices, 0)
     updates = broadcast_to(updates, shape + x.shape[len(indices) :])
+    if updates.size == 0:
+        return x
     if combiner is not None:
         x, updates = widen(x), widen(updates)
         if dtype == BOOL:
             combiner = {"add": "max", "mul": "min"}.get(combiner, combiner)
-    return x if updates.size == 0 else cast(apply(Scatter(x.shape, combiner), x, updates, *prepared), dtype)
+    return cast(apply(Scatter(x.shape, combiner), x, updates, *prepared), dtype)
 
 
 def argsort(x: Tensor, axis: int, *, descending: bool = False) -> Tensor:

@@ -1,11 +1,13 @@
 """Small integer tensors whose elements are sizes, so that shape arithmetic leaves no code behind."""
 
+import math
 from collections.abc import Callable
+from functools import lru_cache
 
 import numpy as np
 
 from onnxkiln import dims, dtypes
-from onnxkiln.dims import Dim, Size
+from onnxkiln.dims import Atom, Call, Dim, Size
 from onnxkiln.dtypes import BOOL, INT32, INT64, Array, DType
 from onnxkiln.prims.control import FromSizes, Read
 from onnxkiln.prims.graph import Prim, Value
@@ -14,7 +16,10 @@ from onnxkiln.prims.loops import Cast, Map, Reduce
 from onnxkiln.tensor import trace
 
 _MOST_ELEMENTS = 64
-_LARGEST_COEFFICIENT = 1 << 32  # beyond this, arithmetic may be meant to wrap around, and sizes never do
+_LARGEST_FACTORS = {INT32: 1 << 24, INT64: 1 << 32, BOOL: 1 << 32}
+"""Beyond these, arithmetic may be meant to wrap around, and sizes never do. So it is left to a kernel."""
+_LARGEST_TERM = 1 << 58
+_LONGEST_AXIS = 1 << 40
 
 
 def _when_natural(function: Callable[[Size, Size], Size]) -> Callable[[Size, Size], Size | None]:
@@ -101,10 +106,10 @@ def _compute(prim: Prim, inputs: tuple[Value, ...], known: list[Array]) -> Array
             return _elementwise(lambda a: dims.ne(a, 0), known) if dtype == BOOL else known[0]
         case Map(op) if function := (_ON_TRUTHS if inputs[-1].dtype == BOOL else _ON_NUMBERS).get(op):
             result = _elementwise(function, known)
-            exact = op in ("where", "min", "max") or all(map(_is_modest, result.flat))
-            return result if exact else None
+            return result if op in ("where", "min", "max") else _without_overflow(result, inputs[-1].dtype)
         case Reduce(op, axes) if known[0].size and inputs[0].dtype != BOOL:
-            return np.asarray(np.frompyfunc(_ON_NUMBERS[op], 2, 1, identity=None).reduce(known[0], axes))
+            result = np.asarray(np.frompyfunc(_ON_NUMBERS[op], 2, 1, identity=None).reduce(known[0], axes))
+            return result if op in ("min", "max") else _without_overflow(result, inputs[0].dtype)
     return None
 
 
@@ -112,8 +117,35 @@ def _elementwise(function: Callable[..., Size | None], known: list[Array]) -> Ar
     return np.asarray(np.frompyfunc(function, len(known), 1)(*known), object)
 
 
-def _is_modest(size: Size | None) -> bool:
-    return size is not None and all(abs(c) < _LARGEST_COEFFICIENT for _, c in dims.terms_of(size))
+def _without_overflow(sizes: Array, dtype: DType) -> Array | None:
+    """None if they look meant to wrap around. Otherwise a run checks each term that could."""
+    if any(size is None for size in sizes.flat):
+        return None
+    terms = [term for size in sizes.flat for term in dims.terms_of(size)]
+    if any(abs(c) * math.prod(map(_divisor, atoms)) >= _LARGEST_FACTORS[dtype] for atoms, c in terms):
+        return None
+    for atoms, c in terms:
+        if abs(c) * math.prod(map(_reach, atoms)) >= _LARGEST_TERM:
+            term = c * dims.product(atom.dim for atom in atoms)
+            fits = dims.all_of(dims.lt(term, _LARGEST_TERM), dims.gt(term, -_LARGEST_TERM))
+            trace.require(fits, "a product of lengths is too large to compute with")
+    return sizes
+
+
+def _divisor(atom: Atom) -> float:
+    """A remainder, as in a hash, is as large as its divisor however small the lengths are."""
+    is_remainder = isinstance(atom, Call) and atom.function == "%" and atom.interval[1] < math.inf
+    return max(atom.interval[1], 1) if is_remainder else 1
+
+
+@lru_cache(maxsize=1024)  # atoms nest, and share what is inside them
+def _reach(atom: Atom) -> float:
+    """A bound on the magnitude. No function of sizes passes its largest operand."""
+    low, high = atom.interval
+    if not isinstance(atom, Call):
+        return min(high, _LONGEST_AXIS) if low >= 0 else max(-low, high)
+    operands = (sum(abs(c) * math.prod(map(_reach, m)) for m, c in dims.terms_of(x)) for x in atom.args)
+    return min(max(-low, high), max(1, *operands))
 
 
 def read(value: Value) -> list[Size]:
