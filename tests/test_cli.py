@@ -97,7 +97,7 @@ def test_outputs_that_npy_lacks_are_saved_without_pickling():
     [
         ("absent.onnx", "cannot read the model absent.onnx"),
         ("a.npy", "not an ONNX model"),
-        ("net.onnx --input a=a.npy", "the input 'b' is missing"),
+        ("net.onnx --input a=a.npy", "the input 'b' is missing; give --input"),
         ("net.onnx --input c=a.npy", "no input 'c'"),
         ("net.onnx --input both.npz --input a=a.npy", "'a' is given twice"),
         ("net.onnx --input both.npz --input a.npy", "more files than inputs"),

@@ -108,6 +108,8 @@ def _override(kind: str, label: str, length: int) -> Override:
 
 def adopted(given: Any) -> SessionOptions:
     """A checked copy. Of onnxruntime's own options, only the threads can be read."""
+    if isinstance(given, str):
+        raise InputError(f"sess_options is {given!r}; expected SessionOptions. An engine is given as engine=")
     count = 0 if given is None else getattr(given, "intra_op_num_threads", None)
     if not isinstance(count, int) or not 0 <= count <= 1024:
         raise InputError(

@@ -208,3 +208,28 @@ def test_files_left_from_an_earlier_export_never_run_the_old_model(tmp_path):
 def test_fast_math_is_refused(tmp_path):
     onnxkiln.export(dense(20), tmp_path)
     assert "would give wrong results" in call("cc", "-ffast-math", "-c", "model.c", cwd=tmp_path).stderr
+
+
+@pytest.mark.parametrize(
+    ("file", "to"), [("net.c", "c"), ("net.hpp", "c"), ("net.py", "python"), ("net.npz", "python")]
+)
+def test_a_file_of_the_user_s_own_is_kept(tmp_path, file, to):
+    for number in (1, 2):
+        (tmp_path / "net.py").unlink(missing_ok=True)
+        (tmp_path / file).write_text(f"mine {number}")
+        with pytest.warns(UserWarning, match=f"is now {file}.~{number}~"):
+            onnxkiln.export(dense(4), tmp_path, name="net", to=to)
+    assert [path.read_text() for path in sorted(tmp_path.glob(f"{file}.~*"))] == ["mine 1", "mine 2"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("options", [{"harness": True}, {"single_header": True}, {"to": "python"}])
+def test_an_export_replaces_an_earlier_one(tmp_path, options):
+    for width in (4, 5):
+        onnxkiln.export(dense(width), tmp_path, **options)
+    assert not list(tmp_path.glob("*~"))
+
+
+def test_a_name_that_hides_a_system_header_gives_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="<signal.h>"):
+        onnxkiln.export(dense(4), tmp_path, name="signal")

@@ -30,6 +30,8 @@ class _Commands(click.Group):
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name == "export":  # as the function is called in Python
+            raise click.UsageError("No such command 'export'. Did you mean 'compile'?")
         return pkgutil.resolve_name(f"{__name__}.{_COMMANDS[cmd_name]}") if cmd_name in _COMMANDS else None
 
 

@@ -6,9 +6,12 @@ from onnxkiln.cli.common import echo, echo_json, json_option
 from onnxkiln.jit import cache, upkeep
 
 
-@click.group("cache")
-def command() -> None:
+@click.group("cache", invoke_without_command=True)
+@click.pass_context
+def command(context: click.Context) -> None:
     """Show or empty the cache of compiled models."""
+    if context.invoked_subcommand is None:
+        click.echo(context.get_help())
 
 
 @command.command("info")

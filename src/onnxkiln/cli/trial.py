@@ -54,7 +54,13 @@ class Trial:
         """The inputs' names come from the session, so that a cached model need not be parsed."""
         options = SessionOptions(intra_op_num_threads=self.threads)
         session = InferenceSession(self.source, options, engine=self.engine)
-        return session, self.feeds([x.name for x in session.get_inputs()])
+        feeds = self.feeds(names := [x.name for x in session.get_inputs()])
+        for x in session.get_inputs() if feeds.keys() <= set(names) else ():  # a wrong name is reported first
+            if x.name not in feeds and not (x.type or "").startswith("optional"):
+                raise click.UsageError(
+                    f"the input '{x.name}' is missing; give --input NAME=FILE, or --random"
+                )
+        return session, feeds
 
     def feeds(self, names: Sequence[str]) -> dict[str, Any]:
         given = inputs.from_files(self.files, names)

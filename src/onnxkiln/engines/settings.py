@@ -44,7 +44,8 @@ class Settings:
         self.notes[what] = Note("numpy", f"runs in NumPy, because {reason}")
         if not self.warned:
             self.warned = True
-            warnings.warn(f"{what} runs in NumPy; see session.explain()", FallbackWarning, stacklevel=2)
+            message = f"{what} runs in NumPy, because {reason.strip()}; session.explain() lists any others"
+            warnings.warn(message, FallbackWarning, stacklevel=2)
 
 
 _ALL_SETTINGS: weakref.WeakSet[Settings] = weakref.WeakSet()

@@ -69,5 +69,6 @@ def export(
     if library is not None:
         contents |= libraries.built(choices, contents)
     paths = folders.write(Path(folder), contents, cmake=not single_header)
+    names.warn_of_hiding(name)
     libraries.warn_of_stale(Path(folder), name, contents)
     return paths

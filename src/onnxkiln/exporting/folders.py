@@ -1,8 +1,11 @@
 """An export's files on disk: all of them together, or none."""
 
 import errno
+import itertools
 import os
+import re
 import tempfile
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib import resources
@@ -11,6 +14,8 @@ from pathlib import Path
 from onnxkiln.errors import InputError
 
 _CMAKE = "CMakeLists.txt"
+_AT_RISK = (".c", ".h", ".hpp", ".npz", ".py")
+_FIRST_LINE = re.compile(rb'(/\*|//) (The|Runs the) model "|"""An ONNX model, written out by onnxkiln')
 
 
 def write(folder: Path, files: Mapping[str, bytes], *, cmake: bool) -> list[Path]:
@@ -24,11 +29,30 @@ def write(folder: Path, files: Mapping[str, bytes], *, cmake: bool) -> list[Path
                 if (folder / name).is_dir():
                     raise IsADirectoryError(errno.EISDIR, f"{name} is a folder")
                 Path(scratch, name).write_bytes(contents)
+            for path in [folder / name for name in wanted if _is_the_user_s(folder / name)]:
+                _set_aside(path)
             for name in wanted:
                 os.replace(Path(scratch, name), folder / name)
     except OSError as error:
         raise InputError(f"cannot write to the folder {folder}: {error.strerror}") from error
     return [folder / name for name in files]
+
+
+def _is_the_user_s(path: Path) -> bool:
+    """Names come from the model's, so `net.py` may well be the script that trained `net.onnx`."""
+    if path.suffix not in _AT_RISK or not path.is_file() or not path.stat().st_size:
+        return False
+    witness = path.with_suffix(".py") if path.suffix == ".npz" else path
+    if not witness.is_file():
+        return True
+    with witness.open("rb") as file:
+        return not _FIRST_LINE.match(file.read(100))
+
+
+def _set_aside(path: Path) -> None:
+    places = (path.with_name(f"{path.name}.~{number}~") for number in itertools.count(1))
+    path.rename(backup := next(place for place in places if not os.path.lexists(place)))
+    warnings.warn(f"{path} was not written by onnxkiln, and is now {backup.name}", stacklevel=4)
 
 
 @contextmanager

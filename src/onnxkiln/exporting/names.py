@@ -1,6 +1,7 @@
 """An export's name, which is a file name, a prefix in C and a namespace in C++."""
 
 import re
+import warnings
 from pathlib import Path
 
 from onnxkiln.cgen.writer import identifier
@@ -19,6 +20,17 @@ _TAKEN = re.compile(
     |features|math|stddef|stdint|stdio|stdlib|string""",
     re.VERBOSE,
 )
+_HEADERS = """assert complex ctype error fcntl fenv inttypes limits link locale memory poll pthread regex
+    sched search setjmp signal stdarg stdatomic stdbool strings syslog threads time unistd values wchar"""
+
+
+def warn_of_hiding(name: str) -> None:
+    if name in _HEADERS.split():
+        warnings.warn(
+            f"{name}.h hides the system's <{name}.h> where its folder is on the include path;"
+            " another name (--name) avoids that",
+            stacklevel=3,
+        )
 
 
 def for_file(path: Path | None) -> str:

@@ -27,7 +27,7 @@ _ELEMENT_TYPES = {float: dtypes.FLOAT32, int: dtypes.INT64, str: dtypes.STRING}
 def render(name: str, graph: Graph) -> dict[str, bytes]:
     if not text.is_plain(name) or name in {*sys.stdlib_module_names, "numpy", "onnx", "onnxkiln"}:
         raise InputError(
-            f"the name {name!r} cannot be imported, or would hide another module; choose another"
+            f"the name {name!r} cannot be imported, or would hide another module; choose another (--name)"
         )
     module = _Module(graph)
     files = {f"{name}.py": "".join(f"{line}\n" for line in module.lines()).encode()}

@@ -14,7 +14,7 @@ def refusal(node: str | None, reason: str, way_out: str = "cut it off the graph"
 
 
 def on_host(node: str) -> UnsupportedError:
-    return refusal(node, "it works on strings, maps or images in Python")
+    return refusal(node, "it runs in Python, as strings, maps, images and NumPy operators of your own do")
 
 
 def maker(graph: Graph, name: str) -> str | None:

@@ -27,7 +27,7 @@ foreach(header IN LISTS headers)
   add_library(kiln_${name} "${base}.c")
   add_library(kiln::${name} ALIAS kiln_${name})
   set_target_properties(kiln_${name} PROPERTIES OUTPUT_NAME ${name} C_STANDARD 11 POSITION_INDEPENDENT_CODE ON)
-  target_include_directories(kiln_${name} PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
+  target_include_directories(kiln_${name} INTERFACE "${CMAKE_CURRENT_SOURCE_DIR}")
   # Kernels are optimised in a debug build too: their speed depends on inlining and unrolling.
   target_compile_options(kiln_${name} PRIVATE -O2 -fwrapv -fno-math-errno -fno-fast-math)
   if(KILN_NATIVE AND KILN_HAS_MARCH_NATIVE)
