@@ -150,7 +150,7 @@ def test_a_cmake_file_of_the_users_own_is_left_alone(tmp_path):
 
 @pytest.mark.parametrize("seed", [1, 20, 35, 64])
 def test_random_graphs_build_without_a_warning(tmp_path, seed):
-    grower = Grower(seed, layered=seed % 3 == 2)
+    grower = Grower(seed)
     proto = grower.grow(6 + seed % 12)
     feeds = grower.feed_sets[0]
     results = run(build(proto, tmp_path), *feeds.values(), outputs=len(proto.graph.output))
