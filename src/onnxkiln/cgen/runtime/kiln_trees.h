@@ -5,13 +5,20 @@
 
 enum {
   KILN_TREE_ROWS = 256,    /* in a task */
-  KILN_TREE_LANES = 8,     /* walks in lock step */
+  KILN_TREE_LANES = 8,     /* rows that walk a tree in lock step */
+  KILN_TREE_ABREAST = 12,  /* trees that one row walks in lock step: it leaves more registers free */
   KILN_TREE_STRIDE = 4,    /* levels that one row descends before ended walks are dropped */
   KILN_TREE_SETS = 4096,   /* that a grove's scales may fill */
   KILN_TREE_LEAVES = 2048  /* in a tree that is swept */
 };
 
-#define KILN_EACH_WALK KILN_UNROLL(8) for (int lane = 0; lane < KILN_TREE_LANES; lane++)
+#define KILN_EACH_WALK(count) KILN_UNROLL(12) for (int lane = 0; lane < count; lane++)
+
+/* Hides where a number came from. Given AVX-512, compilers would join walks by gathers, which are slower. */
+static inline uint32_t kiln_apart(uint32_t number) {
+  __asm__("" : "+r"(number));
+  return number;
+}
 
 static inline int64_t kiln_in_task(int64_t left) { return left < KILN_TREE_ROWS ? left : KILN_TREE_ROWS; }
 

@@ -17,7 +17,7 @@ typedef struct {
 } KILN_T(forest);
 
 static inline uint32_t KILN_T(next)(const KILN_T(node) *node, const KILN_REAL *x) {
-  return node->next + (node->sign * x[node->feature] >= node->cut);
+  return kiln_apart(node->next + (node->sign * x[node->feature] >= node->cut));
 }
 
 /* Independent walks hide each other's loads, and none has a branch to mispredict. */
@@ -25,7 +25,7 @@ static inline void KILN_T(descend)(const KILN_T(node) *nodes, uint32_t *at, cons
                                    int64_t stride) {
   for (uint32_t moved = 1; moved;) {
     moved = 0;
-    KILN_EACH_WALK {
+    KILN_EACH_WALK(KILN_TREE_LANES) {
       const uint32_t next = KILN_T(next)(nodes + at[lane], x + lane * stride);
       moved |= next ^ at[lane];
       at[lane] = next;
@@ -43,19 +43,20 @@ static inline void KILN_T(walk_row)(const KILN_T(forest) *f, const KILN_REAL *x,
   for (int64_t t = 0; t < f->tree_count; t += KILN_TREE_ROWS) {
     const kiln_tree *trees = f->trees + t;
     const uint32_t count = (uint32_t)kiln_in_task(f->tree_count - t);
-    uint32_t at[KILN_TREE_ROWS], going[KILN_TREE_ROWS], moved[KILN_TREE_ROWS];
+    enum { ABREAST = KILN_TREE_ABREAST };
+    uint32_t at[KILN_TREE_ROWS], going[KILN_TREE_ROWS + ABREAST], moved[KILN_TREE_ROWS + ABREAST];
     for (uint32_t i = 0; i < count; i++) at[i] = (uint32_t)trees[i].root, going[i] = i;
     for (size_t left = count, kept; left; left = kept) {
-      for (size_t i = left; i % KILN_TREE_LANES; i++) going[i] = going[left - 1]; /* spare lanes repeat one */
-      for (size_t i = 0; i < left; i += KILN_TREE_LANES) {
-        uint32_t here[KILN_TREE_LANES];
-        KILN_EACH_WALK here[lane] = at[going[i + lane]];
+      KILN_EACH_WALK(ABREAST) going[left + lane] = going[left - 1]; /* spare lanes repeat one */
+      for (size_t i = 0; i < left; i += ABREAST) {
+        uint32_t here[ABREAST];
+        KILN_EACH_WALK(ABREAST) here[lane] = at[going[i + lane]];
         for (int level = 1; level < KILN_TREE_STRIDE; level++) {
-          KILN_EACH_WALK here[lane] = KILN_T(next)(f->nodes + here[lane], x);
+          KILN_EACH_WALK(ABREAST) here[lane] = KILN_T(next)(f->nodes + here[lane], x);
         }
-        KILN_EACH_WALK {
+        KILN_EACH_WALK(ABREAST) {
           const uint32_t next = at[going[i + lane]] = KILN_T(next)(f->nodes + here[lane], x);
-          moved[i + lane] = f->nodes[next].next != next;
+          moved[i + lane] = kiln_apart(f->nodes[next].next != next);
         }
       }
       kept = 0;

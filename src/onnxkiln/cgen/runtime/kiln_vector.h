@@ -3,6 +3,8 @@
 
 #if defined(__AVX2__) && defined(__FMA__) && KILN_VECTOR_BYTES == 32
 #define KILN_AVX2 1
+#elif defined(__AVX512F__) && KILN_VECTOR_BYTES == 64
+#define KILN_AVX512 1
 #endif
 
 #define KILN_EACH_LANE(T) for (int lane = 0; lane < (int)(KILN_VECTOR_BYTES / sizeof(T)); lane++)
@@ -76,36 +78,42 @@ KILN_INLINE kiln_vu64 kiln_fma_vu64(kiln_vu64 a, kiln_vu64 b, kiln_vu64 c) { ret
   KILN_FOLD(add, S, T, x + other)                                                                       \
   KILN_FOLD(mul, S, T, x * other)                                                                       \
   KILN_FOLD(min, S, T, kiln_min_v##S(x, other))                                                         \
-  KILN_FOLD(max, S, T, kiln_max_v##S(x, other))                                                         \
-  KILN_INLINE void kiln_store_part_v##S(T *p, kiln_v##S x, int64_t count) {                             \
-    KILN_UNROLL(16) KILN_EACH_LANE(T) if (lane < count) p[lane] = x[lane];                              \
-  }
+  KILN_FOLD(max, S, T, kiln_max_v##S(x, other))
 KILN_REAL_VECTORS(f32, float, f)
 KILN_REAL_VECTORS(f64, double, )
 
-/* A partial load touches no memory past `count` elements, and leaves the other lanes 0. */
+/* A partial load or store touches no memory past `count` elements. A load leaves the other lanes 0. */
+#ifdef KILN_AVX512
+KILN_INLINE uint16_t kiln_first_bits(int64_t count) {
+  return (uint16_t)((1u << (count < 0 ? 0 : count < 16 ? count : 16)) - 1);
+}
+#define KILN_LOAD_PART(S, T, kind, bits) x = __builtin_ia32_loadu##kind##512_mask(p, x, kiln_first_bits(count))
+#define KILN_STORE_PART(T, kind) __builtin_ia32_storeu##kind##512_mask(p, x, kiln_first_bits(count))
+#else
 #ifdef KILN_AVX2
 typedef int kiln_avx_mask32 __attribute__((vector_size(32)));
 typedef long long kiln_avx_mask64 __attribute__((vector_size(32)));
-#define KILN_BY_CPU(S, T, kind, bits)                                                                  \
-  KILN_INLINE kiln_v##S kiln_load_part_v##S(const T *p, int64_t count) {                               \
-    return __builtin_ia32_maskload##kind##256((const kiln_v##S *)p, (kiln_avx_mask##bits)kiln_first_v##S(count)); \
-  }
+#define KILN_LOAD_PART(S, T, kind, bits) \
+  x = __builtin_ia32_maskload##kind##256((const kiln_v##S *)p, (kiln_avx_mask##bits)kiln_first_v##S(count))
 #else
-#define KILN_BY_CPU(S, T, kind, bits)                                    \
+#define KILN_LOAD_PART(S, T, kind, bits) KILN_UNROLL(16) KILN_EACH_LANE(T) if (lane < count) x[lane] = p[lane]
+#endif
+#define KILN_STORE_PART(T, kind) KILN_UNROLL(16) KILN_EACH_LANE(T) if (lane < count) p[lane] = x[lane]
+#endif
+#define KILN_PARTS(S, T, kind, bits)                                     \
   KILN_INLINE kiln_v##S kiln_load_part_v##S(const T *p, int64_t count) { \
     kiln_v##S x = {0};                                                   \
-    KILN_UNROLL(16) KILN_EACH_LANE(T) if (lane < count) x[lane] = p[lane]; \
+    KILN_LOAD_PART(S, T, kind, bits);                                    \
     return x;                                                            \
-  }
-#endif
-KILN_BY_CPU(f32, float, ps, 32)
-KILN_BY_CPU(f64, double, pd, 64)
+  }                                                                      \
+  KILN_INLINE void kiln_store_part_v##S(T *p, kiln_v##S x, int64_t count) { KILN_STORE_PART(T, kind); }
+KILN_PARTS(f32, float, ps, 32)
+KILN_PARTS(f64, double, pd, 64)
 
 /* Clang fuses within one expression. GCC in ISO mode fuses nothing unless it is told to. */
 #if defined(KILN_AVX2) && !defined(__clang__)
 #define KILN_FMA(kind, a, b, c) __builtin_ia32_vfmadd##kind##256(a, b, c)
-#elif defined(__AVX512F__) && KILN_VECTOR_BYTES == 64 && !defined(__clang__)
+#elif defined(KILN_AVX512) && !defined(__clang__)
 #define KILN_FMA(kind, a, b, c) __builtin_ia32_vfmadd##kind##512_mask(a, b, c, -1, 4 /* the current rounding */)
 #elif defined(__aarch64__) && KILN_VECTOR_BYTES == 16 && !defined(__clang__)
 #define KILN_FMA_ps __builtin_aarch64_fmav4sf
