@@ -67,9 +67,10 @@ def test_a_damaged_entry_is_replaced(folder):
 
 
 @pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
-def test_another_compiler_gets_its_own_library(folder, monkeypatch):
+@pytest.mark.parametrize("command", ["gcc", "nice gcc -O1"])
+def test_another_compiler_gets_its_own_library(folder, monkeypatch, command):
     check_runs("native")
-    monkeypatch.setenv("ONNXKILN_CC", "gcc")
+    monkeypatch.setenv("ONNXKILN_CC", command)
     check_runs("native")
     assert len(list(folder.glob("*.json"))) == 2
 

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -29,7 +30,9 @@ def command() -> list[str]:
     except ValueError as error:
         raise ToolchainError(f"cannot read ONNXKILN_CC as a command: {error}") from error
     if chosen:
-        return [shutil.which(chosen[0]) or chosen[0], *flags, *chosen[1:]]
+        # Our flags go after words such as those of `ccache gcc`, and before the user's, which override them.
+        words = list(takewhile(lambda word: not word.startswith("-"), chosen[1:]))
+        return [shutil.which(chosen[0]) or chosen[0], *words, *flags, *chosen[1 + len(words) :]]
     # The process has the C library already, and linking against it would make zig build one.
     return [zig(), "cc", *flags, "-nostdlib", "-fno-stack-protector"]
 
