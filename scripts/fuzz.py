@@ -26,16 +26,16 @@ from onnxkiln.options import usable_cores
 
 SECONDS_FOR_A_GRAPH = 300
 GRAPHS_FOR_A_WORKER = 500
-GRAPHS_FOR_A_CACHE = 50  # each write to a cache lists all of it
+GRAPHS_FOR_A_CACHE = 50  # so that none reaches its size limit
 
 
 def attempt(seed, scratch, caches):
     """In a worker: what the graph was compared with, or the failure as text."""
     faulthandler.enable()
     faulthandler.dump_traceback_later(SECONDS_FOR_A_GRAPH, exit=True)
-    os.environ["ONNXKILN_CACHE_DIR"] = str(Path(caches, f"cache-{seed // GRAPHS_FOR_A_CACHE}"))
     try:
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
+            os.environ["ONNXKILN_CACHE_DIR"] = str(Path(caches or folder, f"{seed // GRAPHS_FOR_A_CACHE}"))
             return trial(seed, Path(folder))
     except Exception:
         return traceback.format_exc(limit=-2, chain=False)
@@ -58,7 +58,7 @@ def outcomes(seeds, jobs, caches):
     def outcome(seed):
         worker = idle.get()
         try:
-            return worker.submit(attempt, seed, scratch, caches or scratch).result()
+            return worker.submit(attempt, seed, scratch, caches).result()
         except BrokenProcessPool:
             worker = new_worker()
             return "the worker crashed, or ran out of time"

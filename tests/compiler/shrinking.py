@@ -1,4 +1,4 @@
-"""Thresholds are lowered, so that small models take the paths of large ones."""
+"""Thresholds are changed, so that small models take the paths of large ones, and of other CPUs."""
 
 import re
 from contextlib import contextmanager
@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from onnxkiln.compiler import chains, memory
+from onnxkiln.engines import building
 from onnxkiln.jit import cache
 
 
@@ -34,4 +35,11 @@ def all_work_shared():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cache, "compiled", sharing)
+        yield
+
+
+@contextmanager
+def tuned_for(cpu):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(building, "this_machine", lambda: cpu)
         yield

@@ -10,12 +10,13 @@ from multiprocessing import get_context
 import numpy as np
 from compiler import peer
 from compiler.graphs import Grower
-from compiler.shrinking import all_work_shared, tiny_blocks
+from compiler.shrinking import all_work_shared, tiny_blocks, tuned_for
 from exporting.building import SANITIZED, assert_refused, attempt, build, run
 from onnxruntime.capi import onnxruntime_pybind11_state as states
 from support import assert_inferred, assert_same, by_onnxruntime
 
 import onnxkiln
+from onnxkiln import target
 from onnxkiln.source import read_graph
 
 _REFUSALS = (
@@ -26,6 +27,7 @@ _REFUSALS = (
     states.RuntimeException,
 )
 _SANITIZED_EVERY = 20
+_CPUS = (*[target.this_machine(), target.AVX2] * 2, target.AVX512, target.NEON_DOT, target.BASELINE)
 
 
 def grown(seed):
@@ -44,7 +46,8 @@ def trial(seed, folder):
         assert_inferred(proto, feeds, expected)
     hostile = grower.hostile_feeds(0)
     with tiny_blocks() if grower.style == "layered" else nullcontext(), all_work_shared():
-        notes = {"inference", _natively(proto, cases, hostile)}
+        with tuned_for(_CPUS[seed % len(_CPUS)]):
+            notes = {"inference", _natively(proto, cases, hostile)}
         if seed % _SANITIZED_EVERY == 0:
             notes.add(_exported(proto, cases, hostile, folder))
     peers = set(_by_peer_apart(proto, cases))
