@@ -134,6 +134,7 @@ class _Finder:
             if (
                 isinstance(node.prim, Contract | Mix)
                 and node not in self._taken
+                and 0 not in node.outputs[0].shape
                 and (chain := self._from(node))
             ):
                 self._taken.update(chain.links)
