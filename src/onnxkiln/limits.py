@@ -8,6 +8,8 @@ from onnxkiln.errors import OperandError, UnsupportedError
 
 MOST_INLINED_NODES = 500_000
 MOST_SPARSE_BYTES = 1 << 31
+LONGEST_WINDOW_STEP = 2**31 - 1
+"""For strides, dilations and pads, whose products with a tensor's strides must fit 64 bits."""
 MOST_FOLDED_GROWTH = 1 << 27
 """The elements that folding may add to a model's constants. The rest is computed when the model runs."""
 

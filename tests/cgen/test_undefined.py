@@ -73,3 +73,15 @@ def test_a_product_of_lengths_that_overflows_is_an_error():
     assert session.run(None, {"x": normal(20_000)})[0] == 20_000**4
     with pytest.raises(onnxkiln.OperandError, match=r"\(Mul\).*too large"):
         session.run(None, {"x": normal(70_000)})
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("op", ["Tile", "Expand"])
+@pytest.mark.parametrize(("repeats", "length"), [(HIGHEST, 2), (2**62, 4), (2**48, 2**16)])
+def test_a_value_that_is_never_stored_may_not_overflow_either(engine, op, repeats, length):
+    feeds, constants = {"x": np.ones((1, length), np.float32)}, {"by": ints(repeats, 1)}
+    proto = model(
+        [node(op, "x by", "t"), node("ReduceSum", "t")], feeds, "y", constants, shapes={"x": [1, "n"]}
+    )
+    with pytest.raises(onnxkiln.OperandError, match=f"{op}.*too many elements"):
+        onnxkiln.InferenceSession(proto, engine=engine).run(None, feeds)

@@ -116,6 +116,20 @@ def test_an_initializer_that_is_cut_short_is_refused():
         InferenceSession(proto)
 
 
+@pytest.mark.parametrize("engine", ENGINES)
+def test_text_that_is_not_utf8_is_escaped(engine):
+    nodes = [node("Neg", "caf#", "caf$", name="caf#"), node("Add", "caf# caf$", "caf%")]
+    proto = model(nodes, {"caf#": W}, "caf$ caf%", shapes={"caf#": ["caf#"]})
+    proto.producer_name = "caf#"
+    data = proto.SerializeToString().replace(b"caf#", b"caf\xe9").replace(b"caf$", b"caf\xe8")
+    for _ in ("compiled", "cached"):
+        session = InferenceSession(data, engine=engine)
+        assert session.get_inputs()[0].shape == [session.get_modelmeta().producer_name] == [r"caf\xe9"]
+        assert_same(session.run([r"caf\xe8", "caf%"], {r"caf\xe9": W}), [-W, W - W])
+    with pytest.raises(OnnxkilnError, match=r"operator N\\xe9g .* not supported"):
+        InferenceSession(data.replace(b"Neg", b"N\xe9g"), engine=engine)
+
+
 def test_nodes_may_come_out_of_order():
     check(model([node("Neg", "z"), node("Abs", "x", "z")], FEEDS), FEEDS, [-abs(FEEDS["x"])])
 

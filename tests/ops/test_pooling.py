@@ -85,6 +85,7 @@ def test_col2im_adds_up_overlapping_blocks(dtype):
     [
         (node("MaxPool", "x", kernel_shape=[0]), ModelError, "positive lengths"),
         (node("MaxPool", "x", kernel_shape=[9]), OperandError, "does not fit a padded axis"),
+        (node("MaxPool", "x", kernel_shape=[2], strides=[2**63 - 1]), ModelError, "none may be over"),
         (node("AveragePool", "x", kernel_shape=[2, 2]), OperandError, "2 axes"),
         (node("LpPool", "x", kernel_shape=[2], p=0), ModelError, "'p' is 0"),
         (node("MaxUnpool", "x below", kernel_shape=[2]), OperandError, "negative"),

@@ -6,11 +6,12 @@ import onnx
 
 from onnxkiln.dtypes import Array
 from onnxkiln.errors import UnsupportedError
+from onnxkiln.frontend.reader import parse
 
 
 def edited(data: bytes, constants: Mapping[str, Array], shown: Iterable[str]) -> bytes:
     """Constants replace the nodes that give those values. Those in `shown` become outputs too."""
-    model = onnx.ModelProto.FromString(data)
+    model = parse(data, "the model")
     graph = model.graph
     for node in graph.node:
         for name in constants.keys() & node.output:

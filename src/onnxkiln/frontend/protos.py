@@ -1,10 +1,41 @@
-"""Small questions about ONNX's messages."""
+"""Small helpers for ONNX's messages."""
 
 from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import Any
 
 import onnx
+from google.protobuf.message import Message
 
 from onnxkiln.errors import ModelError
+
+
+def escape_foreign_text(message: Message) -> None:
+    """Protobuf gives text that is not UTF-8 as bytes. Escaped, names that differed still do."""
+
+    def text(value: str | bytes) -> str:
+        return value if isinstance(value, str) else value.decode(errors="backslashreplace")
+
+    for name, is_text in _fields_with_text(message.DESCRIPTOR):
+        value = getattr(message, name)
+        if isinstance(value, bytes):
+            setattr(message, name, text(value))
+        elif isinstance(value, Message):
+            if message.HasField(name):
+                escape_foreign_text(value)
+        elif not is_text:
+            for each in value:
+                escape_foreign_text(each)
+        elif not isinstance(value, str) and bytes in map(type, value):
+            value[:] = map(text, value)
+
+
+@cache
+def _fields_with_text(kind: Any) -> list[tuple[str, bool]]:
+    """Each with whether it is text itself. `ListFields` would copy every tensor's data."""
+    return [
+        (f.name, f.type == f.TYPE_STRING) for f in kind.fields if f.type in (f.TYPE_STRING, f.TYPE_MESSAGE)
+    ]
 
 
 def domain_of(name: str) -> str:

@@ -16,7 +16,7 @@ from onnxkiln.dtypes import Port, Type
 from onnxkiln.errors import ModelError, OnnxkilnError, UnsupportedError
 from onnxkiln.frontend import functions
 from onnxkiln.frontend.graph import Graph, Node
-from onnxkiln.frontend.protos import defined_in, domain_of, label_of, opsets_of
+from onnxkiln.frontend.protos import defined_in, domain_of, escape_foreign_text, label_of, opsets_of
 from onnxkiln.frontend.schemas import Schema
 from onnxkiln.frontend.types import array_of, dense_array_of, port_of, type_of
 from onnxkiln.ops import registry
@@ -48,23 +48,20 @@ def parse(data: bytes, name: str) -> onnx.ModelProto:
         raise ModelError(f"{name} is not an ONNX model, or is cut short: {error}") from error
     if not model.HasField("graph") or not model.ir_version:
         raise ModelError(f"{name} is not an ONNX model: it has no graph")
+    escape_foreign_text(model)
     return model
 
 
 def metadata(model: onnx.ModelProto) -> dict[str, Any]:
-    """Under onnxruntime's names. Protobuf gives text that is not UTF-8 as bytes."""
-
-    def text(value: str | bytes) -> str:
-        return value if isinstance(value, str) else value.decode(errors="replace")
-
+    """Under onnxruntime's names."""
     return {
-        "producer_name": text(model.producer_name),
-        "graph_name": text(model.graph.name),
-        "graph_description": text(model.graph.doc_string),
-        "domain": text(model.domain),
-        "description": text(model.doc_string),
+        "producer_name": model.producer_name,
+        "graph_name": model.graph.name,
+        "graph_description": model.graph.doc_string,
+        "domain": model.domain,
+        "description": model.doc_string,
         "version": model.model_version if model.HasField("model_version") else 2**63 - 1,
-        "custom_metadata_map": {text(entry.key): text(entry.value) for entry in model.metadata_props},
+        "custom_metadata_map": {entry.key: entry.value for entry in model.metadata_props},
     }
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from onnxkiln import dims
+from onnxkiln import dims, limits
 from onnxkiln import tensor as tn
 from onnxkiln.dims import Size
 from onnxkiln.errors import ModelError, OperandError
@@ -45,6 +45,8 @@ class Window:
         ):
             if len(given) != count or min(given) < least:
                 raise ModelError(f"{name} is {list(given)}; expected {count} numbers of at least {least}")
+            if max(given) > limits.LONGEST_WINDOW_STEP:
+                raise ModelError(f"{name} is {list(given)}; none may be over {limits.LONGEST_WINDOW_STEP}")
         return cls(taps, strides, dilations, list(zip(pads[:rank], pads[rank:])), auto_pad)
 
     @property

@@ -12,6 +12,7 @@ from onnxkiln.tensor.core import Operand, Tensor, aligned, apply, constant, same
 from onnxkiln.tensor.trace import require
 
 _MOST_ELEMENTS = 1 << 56
+_LARGE_MULTIPLE = 1 << 26
 _MOST_AXES = 64
 
 
@@ -43,10 +44,18 @@ def valid_shape(shape: Sequence[Size]) -> Shape:
     require(len(shape) <= _MOST_AXES, "a tensor cannot have {} axes", len(shape))
     # An empty tensor has strides too, so an axis of length 0 excuses none of the others.
     count = dims.product(dims.maximum(size, 1) for size in shape)
-    if isinstance(count, int) or any(symbol.opaque for symbol in dims.symbols_of(count)):
+    if _may_overflow(count):
         require(dims.le(count, _MOST_ELEMENTS), "the shape {} has too many elements", shape)
     # Checked just above; saying so lets later proofs use it.
     return tuple(size if _is_plain(size) else dims.maximum(size, 0) for size in shape)
+
+
+def _may_overflow(count: Size) -> bool:
+    """A small multiple of the inputs' lengths needs no check, which would keep a batch from being sliced."""
+    symbols = dims.symbols_of(count)
+    if any(symbol.opaque for symbol in symbols):
+        return True
+    return dims.substitute(count, dict.fromkeys(symbols, 1)) >= _LARGE_MULTIPLE
 
 
 def _is_plain(size: Size) -> bool:
