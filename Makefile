@@ -18,6 +18,7 @@ lint: .venv/.dev
 
 fuzz: .venv/.dev
 	$(BIN)/python scripts/fuzz.py --graphs 10000
+	$(BIN)/python scripts/fuzz.py --graphs 250 --damage
 
 bench: .venv/.bench
 	$(BIN)/python benchmarks/networks.py --chart docs/performance.svg

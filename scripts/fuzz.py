@@ -1,5 +1,7 @@
 """Compare random graphs between the engines, inference, onnxruntime and sanitized exports.
 
+With --damage, check instead that damaged copies of each are refused with a message, or run.
+
 To look into a seed that fails: ONNXKILN_TEST_GRAPHS=7-8 pytest tests/compiler/test_random_graphs.py
 """
 
@@ -20,7 +22,7 @@ from queue import SimpleQueue
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # each core has a worker already
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from compiler.trial import trial
+from compiler import damage, trial
 
 from onnxkiln.options import usable_cores
 
@@ -29,14 +31,14 @@ GRAPHS_FOR_A_WORKER = 500
 GRAPHS_FOR_A_CACHE = 50  # so that none reaches its size limit
 
 
-def attempt(seed, scratch, caches):
-    """In a worker: what the graph was compared with, or the failure as text."""
+def attempt(check, seed, scratch, caches):
+    """In a worker: what the check counted, or the failure as text."""
     faulthandler.enable()
     faulthandler.dump_traceback_later(SECONDS_FOR_A_GRAPH, exit=True)
     try:
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
             os.environ["ONNXKILN_CACHE_DIR"] = str(Path(caches or folder, f"{seed // GRAPHS_FOR_A_CACHE}"))
-            return trial(seed, Path(folder))
+            return check(seed, Path(folder))
     except Exception:
         return traceback.format_exc(limit=-2, chain=False)
     finally:
@@ -50,7 +52,7 @@ def new_worker():
     )
 
 
-def outcomes(seeds, jobs, caches):
+def outcomes(check, seeds, jobs, caches):
     idle = SimpleQueue()
     for _ in range(jobs):
         idle.put(new_worker())
@@ -58,7 +60,7 @@ def outcomes(seeds, jobs, caches):
     def outcome(seed):
         worker = idle.get()
         try:
-            return worker.submit(attempt, seed, scratch, caches).result()
+            return worker.submit(attempt, check, seed, scratch, caches).result()
         except BrokenProcessPool:
             worker = new_worker()
             return "the worker crashed, or ran out of time"
@@ -77,9 +79,13 @@ def main():
     parser.add_argument(
         "--keep", type=Path, help="a folder for libraries, so that a rerun compiles only new C"
     )
+    parser.add_argument("--damage", action="store_true", help=f"try {damage.COPIES} damaged copies of each")
     args = parser.parse_args()
+    check, heading = (
+        (damage.trial, "Copies") if args.damage else (trial.trial, "The NumPy engine agreed with")
+    )
     totals, failed, start = Counter(), [], time.monotonic()
-    for seed, outcome in outcomes(range(args.first, args.first + args.graphs), args.jobs, args.keep):
+    for seed, outcome in outcomes(check, range(args.first, args.first + args.graphs), args.jobs, args.keep):
         if isinstance(outcome, str):
             failed.append(seed)
             print(f"seed {seed} failed: {outcome}", flush=True)
@@ -87,7 +93,7 @@ def main():
             totals += outcome
         if (done := seed - args.first + 1) % 100 == 0:
             print(f"{done} of {args.graphs} graphs, {len(failed)} failed", file=sys.stderr)
-    print(f"{args.graphs} graphs in {time.monotonic() - start:.0f} s. The NumPy engine agreed with:")
+    print(f"{args.graphs} graphs in {time.monotonic() - start:.0f} s. {heading}:")
     for name in sorted(totals, key=lambda name: (name.startswith("no "), -totals[name])):
         print(f"{totals[name]:8}  {name}")
     print("Failing seeds:", *failed or ["none"])
