@@ -135,3 +135,12 @@ def test_tf_idf_vectorizer_agrees_with_onnxruntime(data):
         **pools,
     )
     check(model([vectorizer], {"x": x}, shapes=symbolic({"x": x})), {"x": x})
+
+
+@pytest.mark.parametrize("shape", [[5], ["n"]])
+def test_tf_idf_vectorizer_skips_no_further_than_the_end(shape):
+    lengths = {"min_gram_length": 2, "max_gram_length": 2, "max_skip_count": 2**40}
+    pool = {"pool_int64s": [1, 2], "ngram_counts": [0, 0], "ngram_indexes": [0]}
+    feeds = {"x": np.int64([1, 2, 1, 7, 2])}
+    proto = model([node("TfIdfVectorizer", "x", mode="TF", **lengths, **pool)], feeds, shapes={"x": shape})
+    check(proto, feeds, [np.float32([3])])

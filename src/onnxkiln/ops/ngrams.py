@@ -16,6 +16,8 @@ from onnxkiln.tensor.host import look_up
 
 Gram = tuple[Hashable, ...]
 
+_MANY_SKIPS = 64
+
 
 @dataclass(frozen=True)
 class _Level:
@@ -118,6 +120,8 @@ def _matches(
     tokens: Tensor, token_count: int, levels: Sequence[_Level], max_skip_count: int
 ) -> Iterator[tuple[int, Tensor]]:
     """For each length and each skip, the length and the number of the n-gram that starts at each position."""
+    if max_skip_count > _MANY_SKIPS:  # each adds code, so it pays to know where the tokens end
+        max_skip_count = min(max_skip_count, int(tokens.shape[1]))
     first, *deeper = levels
     roots = _find(tokens, first.keys)
     yield 1, tn.gather(tn.constant(first.grams), [roots])
