@@ -40,8 +40,14 @@ def undefined_division(node, inputs, y):
 @_rule("Cast CastLike")
 def undefined_cast(node, inputs, y):
     """ONNX gives no result for a float that is out of the integer's range."""
-    x = inputs[0]
-    return dtypes.is_float(x.dtype) and _is_whole(y) and (np.trunc(x.astype(float)) != y.astype(float)).any()
+    x, rounded = inputs[0], np.rint if dtypes.is_narrow(y.dtype) else np.trunc
+    return dtypes.is_float(x.dtype) and _is_whole(y) and (rounded(x.astype(float)) != y.astype(float)).any()
+
+
+@_rule("Cast CastLike")
+def tie_in_a_cast_to_four_bits(node, inputs, y):
+    """ONNX rounds it to even, and onnxruntime away from zero."""
+    return _is_whole(y) and dtypes.is_narrow(y.dtype) and (inputs[0].astype(float) % 1 == 0.5).any()
 
 
 @_rule("ReduceSum ReduceProd ReduceMean ReduceL1 ReduceSumSquare")

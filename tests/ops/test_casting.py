@@ -94,8 +94,23 @@ def test_bit_cast_refuses_another_width(to):
 
 
 def test_floats_beyond_a_sub_byte_integer_give_zero():
-    (y,) = run_op("Cast", np.float32([-9, -8.5, 7.5, 8, np.nan]), to=T.INT4)
-    assert y.tolist() == [0, -8, 7, 0, 0]
+    (y,) = run_op("Cast", np.float32([-9, -8.5, 7.4, 7.5, 8, np.nan]), to=T.INT4)
+    assert y.tolist() == [0, -8, 7, 0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("source", "dtype", "numbers", "expected"),
+    [
+        (np.float32, ml_dtypes.int4, [0.6, 2.5, 3.5, -2.5, -3.5, -7.75], [1, 2, 4, -2, -4, -8]),
+        (np.float64, ml_dtypes.uint4, [-0.4, 0.5, 1.5, 14.75], [0, 0, 2, 15]),
+        (np.float16, ml_dtypes.int2, [-1.5, -0.6, 0.5, 0.6], [-2, -1, 0, 1]),
+        (ml_dtypes.bfloat16, ml_dtypes.uint2, [0.4, 1.5, 2.5, 2.75], [0, 2, 2, 3]),
+    ],
+)
+def test_floats_round_to_the_nearest_even_sub_byte_integer(source, dtype, numbers, expected):
+    check_op(
+        "CastLike", np.array(numbers, source), np.zeros(1, dtype), gives=np.array(expected, dtype), opset=25
+    )
 
 
 def test_a_plain_cast_to_a_bare_exponent_takes_the_nearest():

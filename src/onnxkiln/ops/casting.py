@@ -46,9 +46,10 @@ def convert(x: Tensor, dtype: DType, *, saturate: int = 1, round_mode: str = "up
         if saturate and dtype.itemsize == 1:
             x = tn.clip(x, *dtypes.limits(dtype))
     elif dtypes.is_float(x.dtype) and dtypes.is_integer(dtype) and dtypes.is_narrow(dtype):
+        # ONNX's pages on the 4-bit and 2-bit integers say to round, though onnx.reference truncates.
         # Out of range is undefined. ONNX's examples give 0 for these types, from ml_dtypes 0.7 on.
-        lowest, highest = dtypes.limits(dtype)
-        x = tn.where((x > lowest - 1) & (x < highest + 1), x, 0)
+        x, (lowest, highest) = tn.rint(tn.widen(x)), dtypes.limits(dtype)
+        x = tn.where((x >= lowest) & (x <= highest), x, 0)
     return tn.cast(x, dtype)
 
 
