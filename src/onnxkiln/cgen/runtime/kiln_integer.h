@@ -49,18 +49,23 @@ KILN_INLINE kiln_vu32 kiln_splat_group(const void *p) {
 #define KILN_VNNI(instruction) __asm__("%{vex%} " instruction " %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
 #endif
 
+/* Instructions that add the products of neighbours: pmaddwd for int16s, and pmaddubsw for bytes. */
+#if defined(KILN_AVX2)
+#define KILN_PAIRS(instruction) __builtin_ia32_##instruction##256
+#elif defined(__AVX512BW__) && defined(__clang__) && KILN_VECTOR_BYTES == 64
+#define KILN_PAIRS(instruction) __builtin_ia32_##instruction##512
+#endif
+
 typedef short kiln_halves __attribute__((vector_size(KILN_VECTOR_BYTES)));
 
 KILN_INLINE kiln_vu32 kiln_fma_i16_groups(kiln_vu32 a, kiln_vu32 b, kiln_vu32 sum) {
 #if defined(KILN_VNNI)
   KILN_VNNI("vpdpwssd");
   return sum;
-#elif defined(KILN_AVX2)
-  sum += (kiln_vu32)__builtin_ia32_pmaddwd256((kiln_halves)a, (kiln_halves)b);
-  __asm__("" : "+x"(sum)); /* or the compiler regroups the additions, and runs out of registers */
+#elif defined(KILN_PAIRS)
+  sum += (kiln_vu32)KILN_PAIRS(pmaddwd)((kiln_halves)a, (kiln_halves)b);
+  __asm__("" : "+v"(sum)); /* or the compiler regroups the additions, and runs out of registers */
   return sum;
-#elif defined(__AVX512BW__) && defined(__clang__) && KILN_VECTOR_BYTES == 64
-  return sum + (kiln_vu32)__builtin_ia32_pmaddwd512((kiln_halves)a, (kiln_halves)b);
 #else
   const kiln_vi32 x = (kiln_vi32)a, y = (kiln_vi32)b;
   return sum + (kiln_vu32)(kiln_wrap_i16_lanes(x) * kiln_wrap_i16_lanes(y)) + (kiln_vu32)((x >> 16) * (y >> 16));
@@ -76,9 +81,9 @@ KILN_INLINE kiln_vu32 kiln_fma_u8_groups(kiln_vu32 a, kiln_vu32 b, kiln_vu32 sum
 #if defined(KILN_VNNI)
   KILN_VNNI("vpdpbusd");
   return sum;
-#elif defined(KILN_AVX2) && !defined(KILN_FULL_RANGE_BYTES)
+#elif defined(KILN_PAIRS) && !defined(KILN_FULL_RANGE_BYTES)
   typedef char bytes __attribute__((vector_size(KILN_VECTOR_BYTES)));
-  const kiln_vu32 pairs = (kiln_vu32)__builtin_ia32_pmaddubsw256((bytes)a, (bytes)b);
+  const kiln_vu32 pairs = (kiln_vu32)KILN_PAIRS(pmaddubsw)((bytes)a, (bytes)b);
   return kiln_fma_i16_groups(pairs, kiln_splat_vu32(0x10001), sum);
 #else
   sum = kiln_fma_i16_groups(a & 0xFF00FFu, kiln_even_bytes(b), sum);
