@@ -26,8 +26,8 @@ def narrowed(a: Tensor, b: Tensor, depth: Size) -> tuple[Tensor, Tensor]:
 def as_bytes(a: Tensor, b: Tensor, target: Target) -> tuple[Tensor, Tensor, Tensor] | None:
     """Matrices of bytes, and what to add to their product to get `a @ b`.
 
-    AVX2 adds each pair of byte products in 16 bits, and saturates. So there this is only for weights in
-    which no pair can reach the limit, as is true of those quantised with a reduced range.
+    Without VNNI, x86 adds each pair of byte products in 16 bits, and saturates. So there this is only for
+    weights in which no pair can reach the limit, as is true of those quantised with a reduced range.
     """
     node, zero = a.value.node, tn.constant(0, INT32)
     if node is not None and node.prim == Map("sub", a.shape) and node.inputs[1].shape[-1:] in ((), (1,)):
