@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support import by_reference, check, model, node, normal, symbolic
 
+import onnxkiln
 from onnxkiln import target
 from onnxkiln.cgen import module
 from onnxkiln.compiler.program import Blocks, Gemm, Nest, all_steps
@@ -77,6 +78,35 @@ def test_winograd_convolution_matches_the_direct_sum(shape, taps, dynamic):
     proto = model(nodes, feeds, constants=constants, shapes=symbolic(feeds) if dynamic else None)
     assert any(isinstance(kernel, Gemm) and kernel.batches for kernel in kernels(proto))
     check(proto, feeds, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("op", "attributes", "shape", "weights", "faint"),
+    [
+        ("MatMul", {}, (7, 4), (4, 5), np.s_[1]),
+        ("MatMul", {}, (2, 7, 4), (2, 4, 5), np.s_[:, 1]),
+        ("Conv", {}, (7, 4, 1), (5, 4, 1), np.s_[:, 1]),
+        ("Conv", {"group": 2}, (7, 4, 1), (6, 2, 1), np.s_[:3, 1]),
+        ("Conv", {"group": 4}, (7, 4, 1), (4, 1, 1), np.s_[1]),
+        ("ConvTranspose", {"group": 2}, (7, 4, 1), (4, 3, 2), np.s_[1]),
+    ],
+)
+def test_a_channel_of_subnormal_weights_is_scaled_and_still_counts(
+    op, attributes, shape, weights, faint, dtype
+):
+    info = np.finfo(dtype)
+    x, w = np.zeros(shape, dtype), normal(*weights, dtype=dtype)
+    w[faint] *= info.smallest_normal / 64
+    x.reshape(-1, 7, 4)[..., 1] = [info.max, -(2.0**40), 1, info.smallest_subnormal, 0, np.inf, np.nan]
+    x.reshape(-1, 7, 4)[:, 3:5, 2] = info.smallest_normal / 2  # in another channel this is not negligible
+    proto = model([node(op, "x w", **attributes)], {"x": x}, constants={"w": w})
+    for kernel in kernels(proto):
+        if isinstance(kernel, Gemm):
+            stored = abs(kernel.b.storage.data)
+            assert not ((stored > 0) & (stored < info.smallest_normal)).any()
+    expected = onnxkiln.InferenceSession(proto, engine="numpy").run(None, {"x": x})
+    check(proto, {"x": x}, expected, rtol=0, atol=0, engines=["native"])
 
 
 @pytest.mark.parametrize("finite", [True, False])

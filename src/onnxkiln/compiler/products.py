@@ -4,7 +4,7 @@ import numpy as np
 
 from onnxkiln import dims, dtypes
 from onnxkiln import tensor as tn
-from onnxkiln.compiler import integers, winograd
+from onnxkiln.compiler import integers, subnormals, winograd
 from onnxkiln.compiler.contraction import contract, variables
 from onnxkiln.compiler.transposed import conv_transpose
 from onnxkiln.dims import Shape
@@ -26,7 +26,8 @@ def lower_products(block: Block, target: Target) -> None:
                 lower_products(inner, target)
             if isinstance(node.prim, Product):
                 tracer.origin = node.origin
-                result = _lowered(node.prim, Tensor(node.inputs[0]), Tensor(node.inputs[1]), target)
+                a, b = subnormals.rebalanced(node.prim, *map(Tensor, node.inputs))
+                result = _lowered(node.prim, a, b, target)
                 node.prim = Reshape(node.prim.shape)
                 node.inputs = (tn.cast(result, node.outputs[0].dtype).value,)
                 nodes += lowered.nodes
