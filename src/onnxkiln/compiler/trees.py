@@ -17,6 +17,7 @@ from onnxkiln.dtypes import INT32, INT64, Array, DType
 from onnxkiln.prims.trees import ANSWERS, Forest, Mode, Trees
 
 ROWS_PER_TASK = 256
+_WORDS_PER_SET = ROWS_PER_TASK // 64
 _MOST_SETS = 4096
 _MOST_SWEPT_LEAVES = 2048
 _MOST_WEIGHTS_PER_VOTE = 16
@@ -102,7 +103,8 @@ def _cuts(forest: Forest, dtype: DType) -> tuple[Array, Array, Array]:
     """Each split as the question `sign * x >= cut`: its sign, its cut, and its children for no and yes.
 
     The answer is exact for every `x` of this type. For NaN it is no, so the sign sets where NaN goes.
-    A cut of NaN is one that nothing reaches.
+    A cut of NaN is one that nothing reaches. For `x > 0` the cut would be subnormal, and so 0 to a thread
+    that flushes such numbers, as audio hosts do. There both the cut and the sign are scaled up.
     """
     _, equal, above, _ = ANSWERS[forest.modes].T
     signs = np.where(above != forest.nan_answers, 1, -1)
@@ -112,7 +114,9 @@ def _cuts(forest: Forest, dtype: DType) -> tuple[Array, Array, Array]:
     too_low = np.where(inclusive, cuts < thresholds, cuts <= thresholds)
     with np.errstate(over="ignore"):
         raised = np.where(cuts == np.inf, np.nan, np.nextafter(cuts, np.inf))
-    cuts = np.where(too_low, raised, cuts)
+    above_zero, info = too_low & (cuts == 0), np.finfo(dtype)
+    cuts = np.where(above_zero, info.smallest_normal, np.where(too_low, raised, cuts))
+    signs[above_zero] <<= info.nmant
     cuts[np.isnan(thresholds) & forest.nan_answers] = -np.inf  # every number gets the answer false
     return signs, cuts, np.where(forest.nan_answers[:, None], forest.children[:, ::-1], forest.children)
 
@@ -216,7 +220,7 @@ class _Grove:
 
     tree_count: int
     scales: Array
-    """A row for each: feature, sign, number of cuts, shift, and where its low and high sets start."""
+    """A row for each: sign, feature, number of cuts, shift, and where its low and high sets start."""
     cuts: Array
     steps: Array
     set_count: int
@@ -224,9 +228,8 @@ class _Grove:
 
 def _grove(trees: _Ordered, chosen: range) -> _Grove:
     splits = trees.by_tree[trees.split_starts[chosen.start] : trees.split_starts[chosen.stop]]
-    keys, scale = np.unique(
-        2 * trees.forest.features[splits] + (trees.signs[splits] < 0), return_inverse=True
-    )
+    signs, sign = np.unique(trees.signs[splits], return_inverse=True)
+    keys, scale = np.unique(trees.forest.features[splits] * len(signs) + sign, return_inverse=True)
     values, value = np.unique(trees.cuts[splits], return_inverse=True)
     pairs, pair = np.unique(scale * len(values) + value, return_inverse=True)
     counts = np.bincount(pairs // len(values))
@@ -236,11 +239,12 @@ def _grove(trees: _Ordered, chosen: range) -> _Grove:
     lows, highs = starts[:-1], starts[:-1] + (1 << shifts)
     high, low = np.divmod(ranks, 1 << shifts[scale])
     sides = (trees.in_tree(trees.leftmost[2 * splits + side]) for side in (0, 1))
+    steps = np.stack([highs[scale] + high, lows[scale] + low, *sides], 1)
     return _Grove(
         tree_count=len(chosen),
-        scales=np.stack([keys // 2, 1 - keys % 2 * 2, counts, shifts, lows, highs], 1),
+        scales=np.stack([signs[keys % len(signs)], keys // len(signs), counts, shifts, lows, highs], 1),
         cuts=values[pairs % len(values)],
-        steps=np.stack([highs[scale] + high, lows[scale] + low, *sides], 1).astype(np.uint16),
+        steps=(steps * _WORDS_PER_SET).astype(np.uint16),
         set_count=starts[-1],
     )
 
@@ -261,10 +265,11 @@ def _sweep_tables(groves: list[_Grove]) -> tuple[Array, ...]:
         return (np.zeros(0, INT32),) * 4
     tree_starts = _starts([grove.tree_count for grove in groves])
     scale_starts = _starts([len(grove.scales) for grove in groves])
-    features, signs, counts, *digits = np.concatenate([grove.scales for grove in groves]).T
+    signs, features, counts, *digits = np.concatenate([grove.scales for grove in groves]).T
+    fields = (features, _starts(counts)[:-1], counts, *digits)
     return (
         _integers(tree_starts[:-1], tree_starts[1:], scale_starts[:-1], scale_starts[1:]),
-        _integers(features, signs, _starts(counts)[:-1], counts, *digits),
+        _records((np.float64, signs), *((INT32, values) for values in fields)),
         np.concatenate([grove.cuts for grove in groves]),
         np.concatenate([grove.steps for grove in groves]).ravel(),
     )

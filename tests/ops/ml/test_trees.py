@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from onnx import numpy_helper
 from sklearn.ensemble import ExtraTreesRegressor
-from support import ENGINES, ML, check, model, node, normal
+from support import ENGINES, ML, check, model, node, normal, package
 
 import onnxkiln
 from onnxkiln.errors import ModelError, OperandError
@@ -126,6 +126,26 @@ def test_every_comparison_is_exact_at_the_edges(modes, dtype):
         values = np.array(edges).astype(dtype)
         x = np.resize([values, np.nextafter(values, np.inf), np.nextafter(values, -np.inf)], (256 + 39, 1))
     check(*regressor(trees, x, len(trees), exact=True), walked(trees, x, len(trees)))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_splits_at_zero_hold_in_a_thread_that_flushes_subnormal_numbers(dtype):
+    questions = [(mode, nan) for mode in ORDERS for nan in (0, 1)]
+    trees = [split(0, 0, {t: 1}, {t: 2}, mode, nan) for t, (mode, nan) in enumerate(questions)]
+    x = np.resize(np.array([0.0, -0.0, 1e-30, -1e-30, np.finfo(dtype).max, np.nan], dtype), (256 + 6, 1))
+    torch = package("torch")
+    torch.set_flush_denormal(True)
+    try:
+        check(*regressor(trees, x, len(trees)), walked(trees, x, len(trees)))
+    finally:
+        torch.set_flush_denormal(False)
+
+
+@pytest.mark.parametrize("cuts", [1, 31, 32, 33, 64, 65, 1000])
+def test_every_rank_is_found_among_any_number_of_thresholds(cuts):
+    trees = [split(0, i % cuts, {0: 0}, {0: 1}) for i in range(max(cuts, 100))]
+    x = np.resize(np.arange(-1, cuts + 1, dtype=np.float32), (1024 + 100, 1))
+    check(*regressor(trees, x), walked(trees, x))
 
 
 def test_integer_features_are_not_rounded_to_float32():

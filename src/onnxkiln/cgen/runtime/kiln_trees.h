@@ -6,21 +6,24 @@
 enum {
   KILN_TREE_ROWS = 256,    /* in a task */
   KILN_TREE_LANES = 8,     /* rows that walk a tree in lock step */
-  KILN_TREE_ABREAST = 12,  /* trees that one row walks in lock step: it leaves more registers free */
+  KILN_TREE_ABREAST = 10,  /* trees that one row walks in lock step: it leaves more registers free */
   KILN_TREE_STRIDE = 4,    /* levels that one row descends before ended walks are dropped */
+  KILN_TREE_RUNS = 32,     /* into which ranking first divides a feature's cuts, at most */
   KILN_TREE_SETS = 4096,   /* that a grove's scales may fill */
   KILN_TREE_LEAVES = 2048  /* in a tree that is swept */
 };
 
-#define KILN_EACH_WALK(count) KILN_UNROLL(12) for (int lane = 0; lane < count; lane++)
+#define KILN_EACH_WALK(count) KILN_UNROLL(10) for (int lane = 0; lane < count; lane++)
 
-/* Hides where a number came from. Given AVX-512, compilers would join walks by gathers, which are slower. */
-static inline uint32_t kiln_apart(uint32_t number) {
+/* Hides where an index came from. Otherwise compilers join lookups into gathers, which are slower. */
+static inline size_t kiln_apart(size_t number) {
   __asm__("" : "+r"(number));
   return number;
 }
 
 static inline int64_t kiln_in_task(int64_t left) { return left < KILN_TREE_ROWS ? left : KILN_TREE_ROWS; }
+
+typedef int32_t kiln_rank_lanes __attribute__((vector_size(KILN_TREE_LANES * sizeof(int32_t))));
 
 /* A set of a task's rows. Row r is bit `r / 32` of byte `r % 32`. */
 enum { KILN_SET_BYTES = KILN_TREE_ROWS / 8 };
@@ -35,21 +38,31 @@ typedef struct { int32_t first_tree, last_tree, first_scale, last_scale; } kiln_
 /* The ascending cuts of `sign * x[feature]`. A row's rank is how many it reaches: none, for NaN.
  * The rank's last `shift` bits are its low digit and the others its high digit. For each value of
  * each digit there is a set of the rows whose digit is at least that. They start at `low` and `high`. */
-typedef struct { int32_t feature, sign, first_cut, cuts, shift, low, high; } kiln_scale;
+typedef struct {
+  double sign;
+  int32_t feature, first_cut, cuts, shift, low, high;
+} kiln_scale;
 
-/* A split: the rows at leaf `from` move to leaf `to` if their rank is at least that with these digits. */
+/* A split: the rows at leaf `from` move to leaf `to` if their rank is at least that with these digits.
+ * Each field is the offset of a set in 64-bit words, since addresses can be scaled by 8 for free. */
 typedef struct { uint16_t high, low, from, to; } kiln_step;
 
+#define KILN_SET_AT(sets, words) ((kiln_set *)((uint64_t *)(sets) + (words)))
+
+/* `ranks` goes on past `rows`, to a multiple of KILN_SET_BYTES. */
 static inline void kiln_fill_sets(kiln_set *sets, const kiln_scale *scale, const int32_t *ranks,
                                   int64_t rows) {
   const int32_t shift = scale->shift, lows = 1 << shift, highs = (scale->cuts >> shift) + 2;
   kiln_set *low = sets + scale->low, *high = sets + scale->high;
   memset(low, 0, (size_t)lows * sizeof *low);
   memset(high, 0, (size_t)highs * sizeof *high);
-  for (uint32_t r = 0; r < rows; r++) {
+  for (int64_t r = 0; r < rows; r += KILN_SET_BYTES) {
     const uint8_t bit = (uint8_t)(1 << r / KILN_SET_BYTES);
-    ((uint8_t *)&low[ranks[r] & (lows - 1)])[r % KILN_SET_BYTES] |= bit;
-    ((uint8_t *)&high[ranks[r] >> shift])[r % KILN_SET_BYTES] |= bit;
+    KILN_UNROLL(32)
+    for (int i = 0; i < KILN_SET_BYTES; i++) {
+      ((uint8_t *)&low[ranks[r + i] & (lows - 1)])[i] |= bit;
+      ((uint8_t *)&high[ranks[r + i] >> shift])[i] |= bit;
+    }
   }
   for (int32_t d = lows - 1; d > 0; d--) low[d - 1] |= low[d];
   for (int32_t d = highs - 1; d > 0; d--) high[d - 1] |= high[d];
@@ -57,26 +70,30 @@ static inline void kiln_fill_sets(kiln_set *sets, const kiln_scale *scale, const
 
 /* Sort the rows into one set for each leaf. A row waits at the leftmost leaf that it can still reach,
  * so a split finds its rows at its own leftmost leaf, and moves some to that of its right side. */
-static inline void kiln_sweep(kiln_set *restrict at, const kiln_set *restrict sets, const kiln_step *steps,
+static inline void kiln_sweep(kiln_set *restrict at, kiln_set *restrict sets, const kiln_step *steps,
                               int32_t leaves) {
   memset(at, 0xff, sizeof *at);
+  KILN_UNROLL(4)
   for (int32_t i = 0; i < leaves - 1; i++) {
     const kiln_step step = steps[i];
-    const kiln_set moving = at[step.from] & (sets[step.high + 1] | (sets[step.high] & sets[step.low]));
-    at[step.from] ^= moving;
-    at[step.to] = moving;
+    const kiln_set *high = KILN_SET_AT(sets, step.high), *low = KILN_SET_AT(sets, step.low);
+    kiln_set *from = KILN_SET_AT(at, step.from), moving = *from & (high[1] | (high[0] & *low));
+    *from ^= moving;
+    *KILN_SET_AT(at, step.to) = moving;
   }
 }
 
-/* Merge the leaves' sets in pairs, again and again. The odd ones of round k make up `planes[k]`,
- * the rows whose leaf's number has bit k. `at` has room for one more set. */
+/* Merge the leaves' sets in fours, again and again. Each round gives two of the planes, where `planes[k]` is
+ * the rows whose leaf's number has bit k. `at` has room for three more sets. */
 static inline void kiln_number_leaves(kiln_set *restrict planes, kiln_set *restrict at, int32_t leaves) {
-  for (; leaves > 1; planes++) {
-    memset(at + leaves, 0, sizeof *at);
-    leaves = (leaves + 1) / 2;
+  for (; leaves > 1; planes += 2) {
+    memset(at + leaves, 0, 3 * sizeof *at);
+    leaves = (leaves + 3) / 4;
     for (int32_t i = 0; i < leaves; i++) {
-      *planes |= at[2 * i + 1];
-      at[i] = at[2 * i] | at[2 * i + 1];
+      const kiln_set *four = at + 4 * i, upper = four[2] | four[3];
+      planes[0] |= four[1] | four[3];
+      planes[1] |= upper;
+      at[i] = four[0] | four[1] | upper;
     }
   }
 }
@@ -98,9 +115,9 @@ static inline const uint8_t *kiln_bytes_of(kiln_set *planes) {
   return (const uint8_t *)planes;
 }
 
-static inline void kiln_find_leaves(uint16_t *restrict found, const kiln_set *sets, const kiln_step *steps,
+static inline void kiln_find_leaves(uint16_t *restrict found, kiln_set *sets, const kiln_step *steps,
                                     int32_t leaves) {
-  kiln_set at[KILN_TREE_LEAVES + 1], planes[16];
+  kiln_set at[KILN_TREE_LEAVES + 3], planes[16];
   memset(planes, 0, sizeof planes);
   kiln_sweep(at, sets, steps, leaves);
   kiln_number_leaves(planes, at, leaves);

@@ -1,5 +1,7 @@
 /* The part of kiln_trees.h that depends on the type KILN_REAL. KILN_T gives each name that type's suffix. */
 
+typedef KILN_REAL KILN_T(lanes) __attribute__((vector_size(KILN_TREE_LANES * sizeof(KILN_REAL))));
+
 /* A walk goes on to `next + 1` if `sign * x[feature] >= cut`, and otherwise to `next`.
  * A leaf's cut is NaN and it is its own `next`, so a walk that has ended stays there. */
 typedef struct { KILN_REAL cut, sign; uint32_t feature, next; } KILN_T(node);
@@ -17,7 +19,7 @@ typedef struct {
 } KILN_T(forest);
 
 static inline uint32_t KILN_T(next)(const KILN_T(node) *node, const KILN_REAL *x) {
-  return kiln_apart(node->next + (node->sign * x[node->feature] >= node->cut));
+  return (uint32_t)kiln_apart(node->next + (node->sign * x[node->feature] >= node->cut));
 }
 
 /* Independent walks hide each other's loads, and none has a branch to mispredict. */
@@ -56,7 +58,7 @@ static inline void KILN_T(walk_row)(const KILN_T(forest) *f, const KILN_REAL *x,
         }
         KILN_EACH_WALK(ABREAST) {
           const uint32_t next = at[going[i + lane]] = KILN_T(next)(f->nodes + here[lane], x);
-          moved[i + lane] = kiln_apart(f->nodes[next].next != next);
+          moved[i + lane] = (uint32_t)kiln_apart(f->nodes[next].next != next);
         }
       }
       kept = 0;
@@ -87,25 +89,54 @@ static inline void KILN_T(walk_rows)(const KILN_T(forest) *f, const KILN_REAL *x
   for (int64_t r = whole; r < rows; r++) KILN_T(walk_row)(f, x + r * f->features, y + r * f->targets);
 }
 
-/* A binary search for all the rows in lock step. */
+/* Each row finds its run of ranks by comparing with the start of every run, which takes no lookups.
+ * The last run overlaps the one before it, to be as long as the others. Returns that length. */
+static inline int32_t KILN_T(find_runs)(int32_t *restrict ranks, const KILN_REAL *values, int64_t rows,
+                                        const KILN_REAL *cuts, int32_t count) {
+  int32_t run = 1;
+  while (run * KILN_TREE_RUNS <= count) run *= 2;
+  const int32_t last = count + 1 - run;
+  for (int64_t r = 0; r < rows; r += KILN_SET_BYTES) {
+    int32_t passed[KILN_SET_BYTES] = {0};
+    for (int32_t start = run; start <= count; start += run)
+      for (int i = 0; i < KILN_SET_BYTES; i++) passed[i] += values[r + i] >= cuts[start - 1];
+    for (int i = 0; i < KILN_SET_BYTES; i++) ranks[r + i] = passed[i] * run < last ? passed[i] * run : last;
+  }
+  return run;
+}
+
+/* Within its run each row makes a binary search, and all go in lock step. */
 static inline void KILN_T(rank)(int32_t *restrict ranks, const KILN_T(forest) *f, const kiln_scale *scale,
                                 const KILN_REAL *x, int64_t rows) {
+  const KILN_REAL *cuts = f->cuts + scale->first_cut, sign = (KILN_REAL)scale->sign;
   KILN_REAL values[KILN_TREE_ROWS];
-  for (int64_t r = 0; r < rows; r++) {
-    values[r] = (KILN_REAL)scale->sign * x[r * f->features + scale->feature];
-    ranks[r] = 0;
-  }
-  for (int32_t span = scale->cuts + 1; span > 1; span -= span / 2) {
-    const int32_t half = span / 2;
-    const KILN_REAL *middle = f->cuts + scale->first_cut + half - 1;
-    for (int64_t r = 0; r < rows; r++) ranks[r] += half & -(values[r] >= middle[ranks[r]]);
-  }
+  for (int64_t r = 0; r < rows; r++) values[r] = sign * x[r * f->features + scale->feature];
+  for (int64_t r = rows; r % KILN_SET_BYTES; r++) values[r] = 0;
+  for (int32_t half = KILN_T(find_runs)(ranks, values, rows, cuts, scale->cuts) / 2; half; half /= 2)
+    for (int64_t r = 0; r < rows; r += KILN_TREE_LANES) {
+      KILN_T(lanes) value, middle = {0};
+      kiln_rank_lanes rank;
+      memcpy(&value, values + r, sizeof value);
+      memcpy(&rank, ranks + r, sizeof rank);
+      KILN_EACH_WALK(KILN_TREE_LANES) middle[lane] = (cuts + half - 1)[kiln_apart((uint32_t)ranks[r + lane])];
+      rank += half & __builtin_convertvector(value >= middle, kiln_rank_lanes);
+      memcpy(ranks + r, &rank, sizeof rank);
+    }
 }
 
 static inline void KILN_T(add_votes)(KILN_REAL *restrict y, const KILN_REAL *restrict weights,
                                      const uint16_t *leaves, int64_t rows, int64_t targets, int64_t width) {
-  for (int64_t r = 0; r < rows; r++) {
-    const KILN_REAL *votes = weights + leaves[r] * width;
+  int64_t r = 0;
+  for (; targets == 1 && r + KILN_TREE_LANES <= rows; r += KILN_TREE_LANES) {
+    KILN_T(lanes) sums, votes = {0};
+    memcpy(&sums, y + r, sizeof sums);
+    KILN_EACH_WALK(KILN_TREE_LANES) votes[lane] = weights[kiln_apart(leaves[r + lane])];
+    sums += votes;
+    memcpy(y + r, &sums, sizeof sums);
+  }
+  KILN_UNROLL(4)
+  for (; r < rows; r++) {
+    const KILN_REAL *votes = weights + kiln_apart(leaves[r]) * (size_t)width;
     KILN_UNROLL(8)
     for (int64_t k = 0; k < width; k++) y[r * targets + k] += votes[k];
   }
