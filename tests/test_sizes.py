@@ -40,6 +40,15 @@ def attention():
     return declared(nodes, weights, x=["n", "h", 96])
 
 
+def decayed():
+    """A channel's weights are subnormal once they are folded, so the input is scaled into a buffer."""
+    nodes = [node("Mul", "stored gain", "w"), node("MatMul", "x w")]
+    weights = {"stored": normal(96, 70), "gain": normal(96, 1)}
+    for array in weights.values():
+        array[3] *= 1e-20
+    return declared(nodes, weights, x=["n", "h", 96])
+
+
 def looping(condition="_"):
     ports = [port("i", np.int64, []), port("go", bool, []), port("state", np.float32)]
     steps = [node("MatMul", "state w", "product"), node("Tanh", "product", "next")]
@@ -62,7 +71,7 @@ def workspace_asked_for(proto, shape):
     return size.value
 
 
-@pytest.mark.parametrize("build", [convolutions, attention, looping])
+@pytest.mark.parametrize("build", [convolutions, attention, decayed, looping])
 def test_the_predicted_peak_is_the_workspace_that_a_native_run_asks_for(build):
     proto = build()
     peak, shape = infer_sizes(proto).peak_bytes, infer_shapes(proto)["x"]
@@ -122,10 +131,12 @@ def test_an_unknown_rank_leaves_only_the_weights():
     assert (found.weight_bytes, found.peak_bytes, found.flops) == (12, None, None)
 
 
-def test_no_compiler_is_needed_and_no_weight_is_packed(monkeypatch):
+@pytest.mark.parametrize("dtype", [np.int8, np.float32])
+def test_no_compiler_is_needed_and_no_weight_is_packed(monkeypatch, dtype):
     monkeypatch.setenv("ONNXKILN_CC", "no-such-compiler")
-    nodes = [node("DequantizeLinear", "packed scale", "w"), node("Gemm", "x w", transB=1)]
-    weights = {"packed": np.ones((2001, 2000), np.int8), "scale": np.float32(2)}
+    scaling = "DequantizeLinear" if dtype == np.int8 else "Mul"
+    nodes = [node(scaling, "packed scale", "w"), node("Gemm", "x w", transB=1)]
+    weights = {"packed": np.ones((2001, 2000), dtype), "scale": np.float32(2)}
     parsed = read_graph(declared(nodes, weights, x=[10**6, 2000]))
     tracemalloc.start()
     found = sizes(parsed, None)

@@ -7,7 +7,7 @@ from support import by_reference, check, model, node, normal, symbolic
 import onnxkiln
 from onnxkiln import target
 from onnxkiln.cgen import module
-from onnxkiln.compiler.program import Blocks, Gemm, Nest, all_steps
+from onnxkiln.compiler.program import Blocks, Gemm, Nest, all_steps, storages_of
 from onnxkiln.compiler.schedule import compile_block
 from onnxkiln.engines import building, tracing
 from onnxkiln.source import Source
@@ -101,10 +101,9 @@ def test_a_channel_of_subnormal_weights_is_scaled_and_still_counts(
     x.reshape(-1, 7, 4)[..., 1] = [info.max, -(2.0**40), 1, info.smallest_subnormal, 0, np.inf, np.nan]
     x.reshape(-1, 7, 4)[:, 3:5, 2] = info.smallest_normal / 2  # in another channel this is not negligible
     proto = model([node(op, "x w", **attributes)], {"x": x}, constants={"w": w})
-    for kernel in kernels(proto):
-        if isinstance(kernel, Gemm):
-            stored = abs(kernel.b.storage.data)
-            assert not ((stored > 0) & (stored < info.smallest_normal)).any()
+    read = [storage for kernel in kernels(proto) for storage in storages_of(kernel)]
+    stored = abs(np.concatenate([storage.data.ravel() for storage in read if storage.kind == "weight"]))
+    assert not ((stored > 0) & (stored < info.smallest_normal)).any()
     expected = onnxkiln.InferenceSession(proto, engine="numpy").run(None, {"x": x})
     check(proto, {"x": x}, expected, rtol=0, atol=0, engines=["native"])
 

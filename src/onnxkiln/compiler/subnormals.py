@@ -9,17 +9,22 @@ half of the smallest number, and so would have been rounded away.
 import numpy as np
 
 from onnxkiln import tensor as tn
-from onnxkiln.dtypes import FLOAT32, FLOAT64, Array
+from onnxkiln.dtypes import FLOAT32, FLOAT64, Array, is_float
 from onnxkiln.prims.kernels import Conv, MatMul, Product
-from onnxkiln.tensor import Tensor
+from onnxkiln.tensor import Tensor, trace
+
+_CHUNK = 1 << 14
 
 
 def rebalanced(prim: Product, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
-    if w.dtype not in (FLOAT32, FLOAT64) or (weights := w.known) is None or not weights.size:
+    if w.dtype not in (FLOAT32, FLOAT64):
         return x, w
-    channels = _by_channel(prim, weights)
     info = np.finfo(w.dtype)
     lift = 2.0 ** (info.nmant + 1)
+    if not any(_has_any_below(array, lift**-2) for array in trace.ingredients(w.value)):
+        return x, w  # which spares `infer_sizes` from computing the weights
+    weights = w.numpy()
+    channels = _by_channel(prim, weights)
     peaks = np.maximum(channels.max((1, 3)), -channels.min((1, 3)))
     groups, faint = np.nonzero(peaks < lift**-2)
     suspects = np.abs(channels[groups, :, faint])
@@ -33,6 +38,21 @@ def rebalanced(prim: Product, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
     floors = np.where(scales == 1, 0, scales * info.smallest_normal)
     kept = tn.where(abs(x) < tn.constant(floors, x.dtype), 0, x)
     return kept * tn.constant(1 / scales, x.dtype), tn.constant(lifted, w.dtype)
+
+
+def _has_any_below(array: Array, bound: float) -> bool:
+    """Zeros do not count."""
+    if not is_float(array.dtype):
+        return False
+    chunks = np.nditer(
+        array,
+        ["external_loop", "buffered", "zerosize_ok"],
+        None,
+        [FLOAT64],
+        casting="unsafe",
+        buffersize=_CHUNK,
+    )
+    return any(((sizes < bound) & (sizes > 0)).any() for sizes in map(np.abs, chunks))
 
 
 def _by_channel(prim: Product, weights: Array) -> Array:

@@ -131,6 +131,15 @@ def contents(value: Value) -> Array | None:
         return np.asarray(prim.compute(*map(contents, inputs)), value.dtype)  # type: ignore[arg-type]
 
 
+def ingredients(value: Value) -> Iterator[Array]:
+    """A constant's contents, or while it is deferred, those of the constants that it is computed from."""
+    if isinstance(value, _Deferred):
+        for operand in value.recipe[1]:
+            yield from ingredients(operand)
+    elif value.data is not None:
+        yield value.data
+
+
 def constant(array: Array) -> Value:
     return Value(array.dtype, array.shape, array)
 
