@@ -197,6 +197,8 @@ def test_several_models_link_into_one_cpp_program(tmp_path):
           REFUSED(sparse.infer(x))
           REFUSED(sparse.infer({x, {3, 2}}))
           REFUSED(sparse.infer({x.data(), {4}}))
+          REFUSED(sparse.infer({x.data(), {-1, -4}}))
+          REFUSED(sparse.infer({x.data(), {int64_t{1} << 31, int64_t{1} << 32}}))
           REFUSED(kiln::large::Session("large.h"))
           show(lookup.infer(std::vector<int64_t>{2, 0}));
           show(std::get<0>(sparse.infer({x.data(), {2, 2}})));
@@ -206,11 +208,12 @@ def test_several_models_link_into_one_cpp_program(tmp_path):
         """,
         cpp=True,
     )
-    reasons = ["'pick'", "does not", "has 4 elements", "has 1 axes", "not an onnxkiln weights file"]
+    reasons = ["'pick'", "does not", "has 4 elements", "has 1 axes", "negative", "enormous"]
+    reasons.append("not an onnxkiln weights file")
     assert all(reason in line for reason, line in zip(reasons, lines)), lines
-    assert lines[5:8] == ["2 : 30 10", "2 3 : 0 1 1 0 0 1", ": -4"]
+    assert lines[7:10] == ["2 : 30 10", "2 3 : 0 1 1 0 0 1", ": -4"]
     [expected] = by_onnxruntime(dense(30_000), {"x": np.zeros((1, 8), np.float32)})
-    assert_same(np.float32([lines[8].split(":")[1].split()]), expected, atol=1e-5)
+    assert_same(np.float32([lines[10].split(":")[1].split()]), expected, atol=1e-5)
 
 
 def test_names_from_the_model_stay_text(tmp_path):

@@ -12,6 +12,7 @@
 #include <array>
 #include <cstdint>
 #include <fstream>
+#include <initializer_list>
 #include <memory>
 #include <optional>
 #include <stdexcept>
@@ -52,30 +53,36 @@ class Input {
  private:
   friend class Session;
 
-  // `declared` has -1 for each free axis.
-  kiln_tensor bind(const std::string &name, const Shape &declared) const {
-    const auto fail = [&](const std::string &why) { return Error(KILN_BAD_ARGUMENT, "the input '" + name + "' " + why); };
-    Shape shape = shape_.value_or(declared);
-    if (shape.size() != declared.size())
-      throw fail("has " + std::to_string(shape.size()) + " axes; expected " + std::to_string(declared.size()));
-    if (const auto free = std::find(shape.begin(), shape.end(), -1); !shape_ && free != shape.end()) {
-      *free = 1;
-      if (!size_ || count(shape) <= 0) throw fail("needs a shape, because its size does not decide one");
-      *free = static_cast<int64_t>(*size_) / count(shape);
-    }
-    if (count(shape) < 0) throw fail("has a negative or an enormous length");
-    if (size_ && *size_ != static_cast<uint64_t>(count(shape)))
-      throw fail("has " + std::to_string(*size_) + " elements, which does not fit its shape");
+  // `declared` has -1 for each free axis. Nothing is allocated, since that would show in a small model's time.
+  kiln_tensor bind(const char *name, std::initializer_list<int64_t> declared) const {
+    const auto fail = [&](const std::string &why) {
+      return Error(KILN_BAD_ARGUMENT, "the input '" + std::string(name) + "' " + why);
+    };
+    const size_t rank = declared.size();
+    if (shape_ && shape_->size() != rank)
+      throw fail("has " + std::to_string(shape_->size()) + " axes; expected " + std::to_string(rank));
     kiln_tensor tensor{const_cast<T *>(data_), {}};
-    std::copy(shape.begin(), shape.end(), tensor.shape);
+    int64_t *const end = std::copy_n(shape_ ? shape_->data() : declared.begin(), rank, tensor.shape);
+    if (int64_t *const free = std::find(tensor.shape, end, -1); !shape_ && free != end) {
+      *free = 1;
+      const int64_t rest = count(tensor, rank);
+      if (!size_ || rest <= 0) throw fail("needs a shape, because its size does not decide one");
+      *free = static_cast<int64_t>(*size_) / rest;
+    }
+    const int64_t size = count(tensor, rank);
+    if (size < 0) throw fail("has a negative or an enormous length");
+    if (size_ && *size_ != static_cast<uint64_t>(size))
+      throw fail("has " + std::to_string(*size_) + " elements, which does not fit its shape");
     return tensor;
   }
 
   // -1 if a length is negative or the product overflows.
-  static int64_t count(const Shape &shape) {
+  static int64_t count(const kiln_tensor &tensor, size_t rank) {
     int64_t product = 1;
-    for (const int64_t length : shape) {
-      if (length < 0 || (length > 0 && product > INT64_MAX / length)) return -1;
+    for (size_t axis = 0; axis < rank; axis++) {
+      const int64_t length = tensor.shape[axis];
+      const bool large = (product | length) > INT32_MAX;  // or else the slow division is not needed
+      if (length < 0 || (large && length > 0 && product > INT64_MAX / length)) return -1;
       product *= length;
     }
     return product;
@@ -120,7 +127,7 @@ class Session {
 
   template <class... T, size_t... I>
   std::tuple<Tensor<T>...> run(const kiln_tensor *inputs, std::index_sequence<I...>) {
-    constexpr int ranks[] = {$ranks};
+    constexpr size_t ranks[] = {$ranks};
     kiln_tensor outputs[${name}_OUTPUT_COUNT] = {};
     std::tuple<Tensor<T>...> results;
     check(::${name}_plan(&context_, inputs, outputs, nullptr));
@@ -132,9 +139,9 @@ class Session {
 
   // Give a result its output's shape once that is known, and the elements if they are somewhere else.
   template <class T>
-  static T *fit(Tensor<T> &result, const kiln_tensor &output, int rank) {
+  static T *fit(Tensor<T> &result, const kiln_tensor &output, size_t rank) {
     result.shape.assign(output.shape, output.shape + rank);
-    result.data.resize(static_cast<size_t>(std::max<int64_t>(Input<T>::count(result.shape), 0)));
+    result.data.resize(static_cast<size_t>(std::max<int64_t>(Input<T>::count(output, rank), 0)));
     if (output.data && output.data != result.data.data())
       std::copy_n(static_cast<const T *>(output.data), result.data.size(), result.data.data());
     return result.data.data();
