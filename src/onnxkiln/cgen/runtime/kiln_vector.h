@@ -29,13 +29,22 @@ KILN_INLINE kiln_vu64 kiln_fma_vu64(kiln_vu64 a, kiln_vu64 b, kiln_vu64 c) { ret
     return x;                                          \
   }
 
+/* Exchange neighbouring runs of `half` lanes. With AVX-512, GCC does not see that the loop is one shuffle. */
+#if defined(KILN_AVX512) && !defined(__clang__)
+#define KILN_LANES_f32 (kiln_mf32){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}
+#define KILN_LANES_f64 (kiln_mf64){0, 1, 2, 3, 4, 5, 6, 7}
+#define KILN_EXCHANGE(S, T, y, x, half) y = __builtin_shuffle(x, KILN_LANES_##S ^ half)
+#else
+#define KILN_EXCHANGE(S, T, y, x, half) KILN_UNROLL(16) KILN_EACH_LANE(T) y[lane] = x[lane ^ half]
+#endif
+
 /* Halving keeps the chain of dependent operations short. */
 #define KILN_FOLD(name, S, T, combine)                                        \
   KILN_INLINE T kiln_fold_##name##_v##S(kiln_v##S x) {                        \
     KILN_UNROLL(4)                                                            \
     for (int half = KILN_VECTOR_BYTES / sizeof(T) / 2; half > 0; half /= 2) { \
       kiln_v##S other = x;                                                    \
-      KILN_UNROLL(16) KILN_EACH_LANE(T) other[lane] = x[lane ^ half];         \
+      KILN_EXCHANGE(S, T, other, x, half);                                    \
       x = combine;                                                            \
     }                                                                         \
     return x[0];                                                              \
