@@ -41,8 +41,10 @@ class _ParquetFile:
 
     @contextmanager
     def _opened(self) -> Iterator[Any]:
-        try:  # by default Arrow holds whole row groups, which may be the whole file
-            with parquet.ParquetFile(self._path, pre_buffer=False, buffer_size=1 << 16) as file:
+        # By default Arrow holds whole row groups, which may be the whole file. What passes through the
+        # buffer is copied once more, so it is only as large as the look ahead for a page's header.
+        try:
+            with parquet.ParquetFile(self._path, pre_buffer=False, buffer_size=1 << 14) as file:
                 yield file
         except (pa.ArrowException, OSError) as error:
             raise InputError(f"cannot read {self._path} as Parquet: {error}") from error
