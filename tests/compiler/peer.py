@@ -60,6 +60,13 @@ def integer_total_in_doubles(node, inputs, y):
     return _is_whole(y) and bound > _exact_up_to(y)
 
 
+@_rule("Einsum")
+def integer_total_within_einsum(node, inputs, y):
+    """An axis that only one operand has is summed by its ReduceSum, as above."""
+    magnitudes = (np.abs(x.astype(float)) for x in inputs)
+    return _is_whole(y) and (np.einsum(node.attributes["equation"], *magnitudes) > _exact_up_to(y)).any()
+
+
 @_rule("Pow")
 def integer_power_in_doubles(node, inputs, y):
     """It casts the power of two doubles, which may be rounded, out of range or infinite."""

@@ -33,6 +33,11 @@ def test_ellipses_and_lengths_of_one_broadcast(equation, shapes):
     check_op("Einsum", *inputs, gives=np.einsum(equation, *inputs), equation=equation)
 
 
+def test_an_integer_total_wraps_around():
+    x, scale = np.int32([[2**31 - 1, 2**31 - 1, 13]]), np.int32([3])
+    check_op("Einsum", x, scale, gives=np.int32([33]), equation="ij,i->i")
+
+
 @pytest.mark.parametrize("equation", ["i.j", "ij,jk", "ij->ii", "ij->k", "i1", "ij->i->j"])
 def test_a_malformed_equation_is_refused(equation):
     with pytest.raises(ModelError):
