@@ -43,7 +43,7 @@ def pack(prim: Trees, dtype: DType) -> Packed:
     forest = prim.forest
     if prim.combiner == "add" and _is_ordered(forest):
         trees = _ordered(forest, dtype)
-        if (votes := _dense_votes(trees)) is not None:
+        if (votes := _dense_votes(trees, dtype)) is not None:
             return _pack_ordered(trees, votes)
     return _pack_any(prim, dtype)
 
@@ -99,25 +99,26 @@ def _is_ordered(forest: Forest) -> bool:
     return bool(parents.size and (parents == 1).all() and (forest.modes <= Mode.GT).all())
 
 
-def _cuts(forest: Forest, dtype: DType) -> tuple[Array, Array, Array]:
-    """Each split as the question `sign * x >= cut`: its sign, its cut, and its children for no and yes.
+def _infinite_key(size: int) -> Array:
+    return np.array(np.inf, f"f{size}").view(f"i{size}")
 
+
+def _cuts(forest: Forest, dtype: DType) -> tuple[Array, Array, Array]:
+    """Each split as the question `key(sign * x) > cut`: its sign, its cut, and its children for no and yes.
+
+    A positive number's key is its bits, and negating a number inverts its key: so -0 has the key -1.
     The answer is exact for every `x` of this type. For NaN it is no, so the sign sets where NaN goes.
-    A cut of NaN is one that nothing reaches. For `x > 0` the cut would be subnormal, and so 0 to a thread
-    that flushes such numbers, as audio hosts do. There both the cut and the sign are scaled up.
     """
     _, equal, above, _ = ANSWERS[forest.modes].T
     signs = np.where(above != forest.nan_answers, 1, -1)
     thresholds = signs * forest.thresholds
-    cuts = _rounded(thresholds, dtype)
-    inclusive = equal != forest.nan_answers
-    too_low = np.where(inclusive, cuts < thresholds, cuts <= thresholds)
-    with np.errstate(over="ignore"):
-        raised = np.where(cuts == np.inf, np.nan, np.nextafter(cuts, np.inf))
-    above_zero, info = too_low & (cuts == 0), np.finfo(dtype)
-    cuts = np.where(above_zero, info.smallest_normal, np.where(too_low, raised, cuts))
-    signs[above_zero] <<= info.nmant
-    cuts[np.isnan(thresholds) & forest.nan_answers] = -np.inf  # every number gets the answer false
+    nearest, infinity = _rounded(thresholds, dtype), _infinite_key(dtype.itemsize)
+    says_yes = np.where(equal != forest.nan_answers, nearest >= thresholds, nearest > thresholds)
+    sizes = np.abs(nearest).view(infinity.dtype)
+    negative = np.where(sizes == 0, says_yes, np.signbit(nearest))  # both zeros give one answer
+    cuts = np.where(negative, ~sizes, sizes) - says_yes
+    # No number is ordered with NaN, so they all get the model's answer false.
+    cuts = np.where(np.isnan(thresholds), np.where(forest.nan_answers, ~infinity - 1, infinity), cuts)
     return signs, cuts, np.where(forest.nan_answers[:, None], forest.children[:, ::-1], forest.children)
 
 
@@ -184,7 +185,7 @@ class _Votes:
     weights: Array
 
 
-def _dense_votes(trees: _Ordered) -> _Votes | None:
+def _dense_votes(trees: _Ordered, dtype: DType) -> _Votes | None:
     """None if the matrices would be almost all zeros."""
     forest, is_leaf = trees.forest, trees.links < 0
     voters, votes = forest.votes(~trees.links[is_leaf])
@@ -200,15 +201,16 @@ def _dense_votes(trees: _Ordered) -> _Votes | None:
         return None
     cells = starts[owners] + trees.in_tree(leaves) * widths[owners] + targets - first[owners]
     weights = np.bincount(cells, forest.vote_weights[votes], starts[-1])
-    return _Votes(starts[:-1], first, widths, _rounded(weights, trees.cuts.dtype))
+    return _Votes(starts[:-1], first, widths, _rounded(weights, dtype))
 
 
 def _nodes(trees: _Ordered) -> Array:
     """A node for each slot, so that a split's two sides are neighbours."""
     is_leaf, splits = trees.links < 0, np.maximum(trees.links, 0)
+    cuts, infinity = trees.cuts[splits], _infinite_key(trees.cuts.itemsize)
     return _records(
-        (trees.cuts.dtype, np.where(is_leaf, np.nan, trees.cuts[splits])),
-        (trees.cuts.dtype, trees.signs[splits]),
+        (cuts.dtype, np.where(trees.signs[splits] > 0, cuts + 1, ~infinity)),
+        (cuts.dtype, np.where(is_leaf, 0, infinity - cuts)),
         (INT32, trees.forest.features[splits]),
         (INT32, np.where(is_leaf, np.arange(len(splits)), 2 * splits)),
     )
@@ -266,10 +268,9 @@ def _sweep_tables(groves: list[_Grove]) -> tuple[Array, ...]:
     tree_starts = _starts([grove.tree_count for grove in groves])
     scale_starts = _starts([len(grove.scales) for grove in groves])
     signs, features, counts, *digits = np.concatenate([grove.scales for grove in groves]).T
-    fields = (features, _starts(counts)[:-1], counts, *digits)
     return (
         _integers(tree_starts[:-1], tree_starts[1:], scale_starts[:-1], scale_starts[1:]),
-        _records((np.float64, signs), *((INT32, values) for values in fields)),
+        _integers(signs, features, _starts(counts)[:-1], counts, *digits),
         np.concatenate([grove.cuts for grove in groves]),
         np.concatenate([grove.steps for grove in groves]).ravel(),
     )

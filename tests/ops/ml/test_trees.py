@@ -108,8 +108,8 @@ def test_any_forest_agrees_with_a_plain_walk(seed, sizes, targets, rows, dtype, 
 
 @pytest.mark.parametrize(
     ("count", "leaves", "features"),
-    [(2, 2048, 3), (2, 2049, 3), (100, 8, 700), (900, 64, 45)],
-    ids=["large", "huge", "wide", "many"],
+    [(2, 2048, 3), (2, 2049, 3), (100, 8, 1024), (100, 8, 1025), (900, 64, 45)],
+    ids=["large", "huge", "wide", "wider", "many"],
 )
 def test_forests_at_the_limits_of_the_kernels(count, leaves, features):
     rng = np.random.default_rng(0)
@@ -119,26 +119,36 @@ def test_forests_at_the_limits_of_the_kernels(count, leaves, features):
 @pytest.mark.parametrize("modes", [ORDERS, list(COMPARISONS)], ids=["ordered", "all"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_every_comparison_is_exact_at_the_edges(modes, dtype):
-    edges = [0.0, -0.0, 1.0, 1 + 1e-12, 1 - 1e-12, 0.1, 1e-60, -1e-60, 1e60, -1e60, np.inf, -np.inf, np.nan]
+    sizes = [0.0, 1.0, 1 + 1e-12, 1 - 1e-12, 0.1, 1e-60, 1e60, np.inf, np.nan]
+    edges = [*sizes, *(-size for size in sizes)]
     questions = [(edge, mode, nan) for edge in edges for mode in modes for nan in (0, 1)]
     trees = [split(0, edge, {t: 1}, {t: 2}, mode, nan) for t, (edge, mode, nan) in enumerate(questions)]
     with np.errstate(over="ignore"):
         values = np.array(edges).astype(dtype)
-        x = np.resize([values, np.nextafter(values, np.inf), np.nextafter(values, -np.inf)], (256 + 39, 1))
-    check(*regressor(trees, x, len(trees), exact=True), walked(trees, x, len(trees)))
+        x = np.resize([values, np.nextafter(values, np.inf), np.nextafter(values, -np.inf)], (256, 1))
+    (proto, feeds), [expected] = regressor(trees, x, len(trees), exact=True), walked(trees, x, len(trees))
+    check(proto, feeds, [expected])
+    session = onnxkiln.InferenceSession(proto, engine="native")
+    for rows, features in [(1, 1), (8, 1), (1, 1025)]:  # each way of walking
+        batches = np.split(x.repeat(features, 1), 256 // rows)
+        scores = [session.run(None, {"x": batch})[0] for batch in batches]
+        np.testing.assert_array_equal(np.concatenate(scores), expected)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_splits_at_zero_hold_in_a_thread_that_flushes_subnormal_numbers(dtype):
     questions = [(mode, nan) for mode in ORDERS for nan in (0, 1)]
     trees = [split(0, 0, {t: 1}, {t: 2}, mode, nan) for t, (mode, nan) in enumerate(questions)]
-    x = np.resize(np.array([0.0, -0.0, 1e-30, -1e-30, np.finfo(dtype).max, np.nan], dtype), (256 + 6, 1))
+    sizes = np.array([0.0, np.finfo(dtype).smallest_subnormal, 1e-30, np.finfo(dtype).max, np.nan], dtype)
+    x = np.resize([sizes, -sizes], (256 + 10, 1))
+    (proto, feeds), [expected] = regressor(trees, x, len(trees)), walked(trees, x, len(trees))
     torch = package("torch")
     torch.set_flush_denormal(True)
     try:
-        check(*regressor(trees, x, len(trees)), walked(trees, x, len(trees)))
+        [scores] = onnxkiln.InferenceSession(proto, engine="native").run(None, feeds)
     finally:
         torch.set_flush_denormal(False)
+    np.testing.assert_array_equal(scores, expected)
 
 
 @pytest.mark.parametrize("cuts", [1, 31, 32, 33, 64, 65, 1000])

@@ -7,7 +7,8 @@ enum {
   KILN_TREE_ROWS = 256,    /* in a task */
   KILN_TREE_LANES = 8,     /* rows that walk a tree in lock step */
   KILN_TREE_ABREAST = 10,  /* trees that one row walks in lock step: it leaves more registers free */
-  KILN_TREE_STRIDE = 4,    /* levels that one row descends before ended walks are dropped */
+  KILN_TREE_STRIDE = 5,    /* levels that one row descends before ended walks are dropped */
+  KILN_TREE_KEYS = 1024,   /* features in a row whose keys are all made before it is walked */
   KILN_TREE_RUNS = 32,     /* into which ranking first divides a feature's cuts, at most */
   KILN_TREE_SETS = 4096,   /* that a grove's scales may fill */
   KILN_TREE_LEAVES = 2048  /* in a tree that is swept */
@@ -35,13 +36,10 @@ typedef struct { int32_t root, weights, target, width, first_step, leaves; } kil
 /* Trees whose features are ranked together. */
 typedef struct { int32_t first_tree, last_tree, first_scale, last_scale; } kiln_grove;
 
-/* The ascending cuts of `sign * x[feature]`. A row's rank is how many it reaches: none, for NaN.
+/* The ascending cuts of `key(sign * x[feature])`. A row's rank is how many it exceeds: none, for NaN.
  * The rank's last `shift` bits are its low digit and the others its high digit. For each value of
  * each digit there is a set of the rows whose digit is at least that. They start at `low` and `high`. */
-typedef struct {
-  double sign;
-  int32_t feature, first_cut, cuts, shift, low, high;
-} kiln_scale;
+typedef struct { int32_t sign, feature, first_cut, cuts, shift, low, high; } kiln_scale;
 
 /* A split: the rows at leaf `from` move to leaf `to` if their rank is at least that with these digits.
  * Each field is the offset of a set in 64-bit words, since addresses can be scaled by 8 for free. */
@@ -146,9 +144,11 @@ static inline int kiln_answer(const kiln_split *split, const double *members, do
 }
 
 #define KILN_REAL float
+#define KILN_KEY int
 #define KILN_T(name) kiln_##name##_f32
 #include "kiln_trees_real.h"
 
 #define KILN_REAL double
+#define KILN_KEY long long
 #define KILN_T(name) kiln_##name##_f64
 #include "kiln_trees_real.h"

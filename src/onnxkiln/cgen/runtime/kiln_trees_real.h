@@ -1,10 +1,12 @@
-/* The part of kiln_trees.h that depends on the type KILN_REAL. KILN_T gives each name that type's suffix. */
+/* The part of kiln_trees.h that depends on the type KILN_REAL. KILN_T gives each name that type's suffix,
+ * and KILN_KEY is the integer of its size. */
 
 typedef KILN_REAL KILN_T(lanes) __attribute__((vector_size(KILN_TREE_LANES * sizeof(KILN_REAL))));
+typedef KILN_KEY KILN_T(key_lanes) __attribute__((vector_size(sizeof(KILN_T(lanes)))));
 
-/* A walk goes on to `next + 1` if `sign * x[feature] >= cut`, and otherwise to `next`.
- * A leaf's cut is NaN and it is its own `next`, so a walk that has ended stays there. */
-typedef struct { KILN_REAL cut, sign; uint32_t feature, next; } KILN_T(node);
+/* A walk goes on to `next + 1` if the feature's key is among the `span` from `least` on, and else to `next`.
+ * A leaf's span is 0 and it is its own `next`, so a walk that has ended stays there. */
+typedef struct { unsigned KILN_KEY least, span; uint32_t feature, next; } KILN_T(node);
 
 typedef struct {
   const kiln_tree *trees;
@@ -13,13 +15,23 @@ typedef struct {
   const int32_t *node_leaves;
   const kiln_grove *groves;
   const kiln_scale *scales;
-  const KILN_REAL *cuts;
+  const KILN_KEY *cuts;
   const kiln_step *steps;
   int64_t features, targets, tree_count, grove_count;
 } KILN_T(forest);
 
-static inline uint32_t KILN_T(next)(const KILN_T(node) *node, const KILN_REAL *x) {
-  return (uint32_t)kiln_apart(node->next + (node->sign * x[node->feature] >= node->cut));
+/* Keys count up from -inf to inf, with the NaNs beyond both ends. Integers are compared sooner than reals,
+ * and exactly even in a thread that flushes subnormal numbers, as audio hosts do. */
+static inline KILN_KEY KILN_T(key)(KILN_REAL value) {
+  KILN_KEY bits;
+  memcpy(&bits, &value, sizeof bits);
+  return bits ^ (KILN_KEY)(-(unsigned KILN_KEY)(bits < 0) >> 1);
+}
+
+/* `keys` holds those of `x`, or is NULL. */
+KILN_INLINE uint32_t KILN_T(next)(const KILN_T(node) *node, const KILN_REAL *x, const KILN_KEY *keys) {
+  const KILN_KEY key = keys ? keys[node->feature] : KILN_T(key)(x[node->feature]);
+  return (uint32_t)kiln_apart(node->next + ((unsigned KILN_KEY)key - node->least < node->span));
 }
 
 /* Independent walks hide each other's loads, and none has a branch to mispredict. */
@@ -28,7 +40,7 @@ static inline void KILN_T(descend)(const KILN_T(node) *nodes, uint32_t *at, cons
   for (uint32_t moved = 1; moved;) {
     moved = 0;
     KILN_EACH_WALK(KILN_TREE_LANES) {
-      const uint32_t next = KILN_T(next)(nodes + at[lane], x + lane * stride);
+      const uint32_t next = KILN_T(next)(nodes + at[lane], x + lane * stride, NULL);
       moved |= next ^ at[lane];
       at[lane] = next;
     }
@@ -41,7 +53,8 @@ static inline void KILN_T(vote)(const KILN_T(forest) *f, const kiln_tree *tree, 
 }
 
 /* One row, down many trees a level at a time. A walk that has ended leaves the list, with no branch. */
-static inline void KILN_T(walk_row)(const KILN_T(forest) *f, const KILN_REAL *x, KILN_REAL *y) {
+KILN_INLINE void KILN_T(walk_abreast)(const KILN_T(forest) *f, const KILN_REAL *x, const KILN_KEY *keys,
+                                      KILN_REAL *y) {
   for (int64_t t = 0; t < f->tree_count; t += KILN_TREE_ROWS) {
     const kiln_tree *trees = f->trees + t;
     const uint32_t count = (uint32_t)kiln_in_task(f->tree_count - t);
@@ -54,10 +67,10 @@ static inline void KILN_T(walk_row)(const KILN_T(forest) *f, const KILN_REAL *x,
         uint32_t here[ABREAST];
         KILN_EACH_WALK(ABREAST) here[lane] = at[going[i + lane]];
         for (int level = 1; level < KILN_TREE_STRIDE; level++) {
-          KILN_EACH_WALK(ABREAST) here[lane] = KILN_T(next)(f->nodes + here[lane], x);
+          KILN_EACH_WALK(ABREAST) here[lane] = KILN_T(next)(f->nodes + here[lane], x, keys);
         }
         KILN_EACH_WALK(ABREAST) {
-          const uint32_t next = at[going[i + lane]] = KILN_T(next)(f->nodes + here[lane], x);
+          const uint32_t next = at[going[i + lane]] = KILN_T(next)(f->nodes + here[lane], x, keys);
           moved[i + lane] = (uint32_t)kiln_apart(f->nodes[next].next != next);
         }
       }
@@ -72,6 +85,16 @@ static inline void KILN_T(walk_row)(const KILN_T(forest) *f, const KILN_REAL *x,
     for (uint32_t i = 0; i < count; i++) sum += f->weights[trees[i].weights + f->node_leaves[at[i]]];
     *y = sum;
   }
+}
+
+static inline void KILN_T(walk_row)(const KILN_T(forest) *f, const KILN_REAL *x, KILN_REAL *y) {
+  if (f->features > KILN_TREE_KEYS) {
+    KILN_T(walk_abreast)(f, x, NULL, y);
+    return;
+  }
+  KILN_KEY keys[KILN_TREE_KEYS];
+  for (int64_t i = 0; i < f->features; i++) keys[i] = KILN_T(key)(x[i]);
+  KILN_T(walk_abreast)(f, x, keys, y);
 }
 
 /* Several rows at once, down one tree after another so that the tree stays in the cache. */
@@ -91,15 +114,15 @@ static inline void KILN_T(walk_rows)(const KILN_T(forest) *f, const KILN_REAL *x
 
 /* Each row finds its run of ranks by comparing with the start of every run, which takes no lookups.
  * The last run overlaps the one before it, to be as long as the others. Returns that length. */
-static inline int32_t KILN_T(find_runs)(int32_t *restrict ranks, const KILN_REAL *values, int64_t rows,
-                                        const KILN_REAL *cuts, int32_t count) {
+static inline int32_t KILN_T(find_runs)(int32_t *restrict ranks, const KILN_KEY *keys, int64_t rows,
+                                        const KILN_KEY *cuts, int32_t count) {
   int32_t run = 1;
   while (run * KILN_TREE_RUNS <= count) run *= 2;
   const int32_t last = count + 1 - run;
   for (int64_t r = 0; r < rows; r += KILN_SET_BYTES) {
     int32_t passed[KILN_SET_BYTES] = {0};
     for (int32_t start = run; start <= count; start += run)
-      for (int i = 0; i < KILN_SET_BYTES; i++) passed[i] += values[r + i] >= cuts[start - 1];
+      for (int i = 0; i < KILN_SET_BYTES; i++) passed[i] += keys[r + i] > cuts[start - 1];
     for (int i = 0; i < KILN_SET_BYTES; i++) ranks[r + i] = passed[i] * run < last ? passed[i] * run : last;
   }
   return run;
@@ -108,18 +131,24 @@ static inline int32_t KILN_T(find_runs)(int32_t *restrict ranks, const KILN_REAL
 /* Within its run each row makes a binary search, and all go in lock step. */
 static inline void KILN_T(rank)(int32_t *restrict ranks, const KILN_T(forest) *f, const kiln_scale *scale,
                                 const KILN_REAL *x, int64_t rows) {
-  const KILN_REAL *cuts = f->cuts + scale->first_cut, sign = (KILN_REAL)scale->sign;
+  const KILN_KEY *cuts = f->cuts + scale->first_cut, negated = -(scale->sign < 0);
   KILN_REAL values[KILN_TREE_ROWS];
-  for (int64_t r = 0; r < rows; r++) values[r] = sign * x[r * f->features + scale->feature];
+  KILN_KEY keys[KILN_TREE_ROWS];
+  for (int64_t r = 0; r < rows; r++) values[r] = x[r * f->features + scale->feature];
   for (int64_t r = rows; r % KILN_SET_BYTES; r++) values[r] = 0;
-  for (int32_t half = KILN_T(find_runs)(ranks, values, rows, cuts, scale->cuts) / 2; half; half /= 2)
+  for (int64_t r = 0; r < rows; r += KILN_SET_BYTES)
+    for (int i = 0; i < KILN_SET_BYTES; i++) {
+      const KILN_KEY key = KILN_T(key)(values[r + i]) ^ negated;
+      keys[r + i] = key > KILN_T(key)(INFINITY) ? ~key : key;
+    }
+  for (int32_t half = KILN_T(find_runs)(ranks, keys, rows, cuts, scale->cuts) / 2; half; half /= 2)
     for (int64_t r = 0; r < rows; r += KILN_TREE_LANES) {
-      KILN_T(lanes) value, middle = {0};
+      KILN_T(key_lanes) key, middle = {0};
       kiln_rank_lanes rank;
-      memcpy(&value, values + r, sizeof value);
+      memcpy(&key, keys + r, sizeof key);
       memcpy(&rank, ranks + r, sizeof rank);
       KILN_EACH_WALK(KILN_TREE_LANES) middle[lane] = (cuts + half - 1)[kiln_apart((uint32_t)ranks[r + lane])];
-      rank += half & __builtin_convertvector(value >= middle, kiln_rank_lanes);
+      rank += half & __builtin_convertvector(key > middle, kiln_rank_lanes);
       memcpy(ranks + r, &rank, sizeof rank);
     }
 }
@@ -233,4 +262,5 @@ KILN_KERNEL(KILN_T(any_trees)) {
 }
 
 #undef KILN_REAL
+#undef KILN_KEY
 #undef KILN_T
