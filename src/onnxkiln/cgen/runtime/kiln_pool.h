@@ -1,11 +1,14 @@
-/* A pool of threads. Workers start when they are first needed, spin briefly between kernels, and then sleep. */
+/* A pool of threads. Workers start when they are first needed, spin between kernels, and then sleep. */
 
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <time.h>
 
-#define KILN_SPINS 8000
+#define KILN_SPINS 1000 /* before the core is offered to other threads */
+/* Waking a virtual CPU can take milliseconds, so a worker must not fall asleep in the middle of a run. */
+#define KILN_AWAKE_NANOSECONDS 10000000
 #define KILN_MOST_THREADS 64
 #define KILN_PIECES_PER_THREAD 4 /* more pieces than threads, so that a delayed one holds nobody up */
 
@@ -78,28 +81,41 @@ static void kiln_work(struct kiln_pool *pool, int thread) {
   }
 }
 
-static int kiln_is_wanted(struct kiln_pool *pool, int thread) {
-  return atomic_load(&pool->unclaimed) > 0 && thread < atomic_load(&pool->wanted);
+static uint64_t kiln_nanoseconds(void) {
+  struct timespec now = {0};
+  timespec_get(&now, TIME_UTC);
+  return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+}
+
+static int kiln_is_called(struct kiln_pool *pool, int thread) {
+  return atomic_load(&pool->closing) ||
+         (atomic_load(&pool->unclaimed) > 0 && thread < atomic_load(&pool->wanted));
+}
+
+static int kiln_spin_until_called(struct kiln_pool *pool, int thread) {
+  for (int spins = 0; spins < KILN_SPINS; spins++, kiln_pause())
+    if (kiln_is_called(pool, thread)) return 1;
+  return 0;
+}
+
+static void kiln_wait_until_called(struct kiln_pool *pool, int thread) {
+  if (kiln_spin_until_called(pool, thread)) return;
+  for (const uint64_t start = kiln_nanoseconds(); kiln_nanoseconds() - start < KILN_AWAKE_NANOSECONDS;) {
+    sched_yield();
+    if (kiln_spin_until_called(pool, thread)) return;
+  }
+  pthread_mutex_lock(&pool->mutex);
+  atomic_fetch_add(&pool->sleepers, 1);
+  if (!kiln_is_called(pool, thread)) pthread_cond_wait(&pool->wake, &pool->mutex);
+  atomic_fetch_sub(&pool->sleepers, 1);
+  pthread_mutex_unlock(&pool->mutex);
 }
 
 static void *kiln_worker(void *member) {
   struct kiln_pool *pool = ((struct kiln_member *)member)->pool;
   const int thread = (int)((struct kiln_member *)member - pool->member);
-  for (int idle = 0; !atomic_load(&pool->closing); idle++) {
-    if (kiln_is_wanted(pool, thread)) {
-      kiln_work(pool, thread);
-      idle = 0;
-    } else if (idle < KILN_SPINS) {
-      kiln_pause();
-    } else {
-      pthread_mutex_lock(&pool->mutex);
-      atomic_fetch_add(&pool->sleepers, 1);
-      if (!kiln_is_wanted(pool, thread) && !atomic_load(&pool->closing)) pthread_cond_wait(&pool->wake, &pool->mutex);
-      atomic_fetch_sub(&pool->sleepers, 1);
-      pthread_mutex_unlock(&pool->mutex);
-      idle = 0;
-    }
-  }
+  for (; !atomic_load(&pool->closing); kiln_wait_until_called(pool, thread))
+    if (kiln_is_called(pool, thread)) kiln_work(pool, thread);
   return NULL;
 }
 
