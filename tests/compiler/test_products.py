@@ -38,6 +38,17 @@ def test_matmul_is_right_for_every_remainder_of_rows_and_columns(every_target, d
         check(proto, {"x": x[:rows]}, [x[:rows] @ w for w in weights.values()], atol=1e-4, engines=["native"])
 
 
+def test_cached_and_streamed_weights_keep_tiles_of_their_own(every_target):
+    weights = {f"w{n}": normal(200, n) for n in (128, 384, 1100)}
+    nodes = [node("MatMul", f"x {name}", f"x{name}") for name in weights]
+    x = normal(23, 200)
+    proto = model(
+        nodes, {"x": x}, " ".join(f"x{name}" for name in weights), weights, shapes={"x": ["n", 200]}
+    )
+    for rows in [1, 2, 23]:
+        check(proto, {"x": x[:rows]}, [x[:rows] @ w for w in weights.values()], atol=1e-4, engines=["native"])
+
+
 @pytest.mark.parametrize(("depth", "largest"), [(2, 127), (7, 127), (600, 127), (600, 65), (600, 64)])
 def test_integer_products_are_exact_at_the_extremes(every_target, depth, largest):
     rng = np.random.default_rng(depth)

@@ -26,15 +26,27 @@ _SPARE_ROWS = 11
 _BLOCK_VECTORS = 8
 _CACHED_BYTES = 1 << 18
 """Larger weights are not expected to be in the second-level cache."""
+_FEW_COLUMNS = 1024
+
+
+def _streams(gemm: Gemm) -> bool:
+    return gemm.b.storage.kind == "weight" and typical(gemm.b.storage.nbytes) > _CACHED_BYTES
+
+
+def _block_columns(gemm: Gemm, lanes: int) -> int:
+    if gemm.panel_width == lanes:
+        return lanes
+    most = _BLOCK_VECTORS * lanes
+    if _streams(gemm) and typical(gemm.column.extent) < _FEW_COLUMNS:
+        most = min(most, 64)  # a slow product of few rows needs enough blocks for threads to share evenly
+    return max(most // gemm.panel_width, 1) * gemm.panel_width
 
 
 def render(gemm: Gemm, target: Target, use: Callable[[Tile], str]) -> Rendered:
     function = Function()
     out, size, emitter = function.out, function.size, Emitter(function, target)
     rows, columns, lanes = gemm.row.extent, gemm.column.extent, target.lanes(gemm.sums.dtype)
-    pitch = gemm.panel_width * (
-        1 if gemm.panel_width == lanes else _BLOCK_VECTORS * lanes // gemm.panel_width
-    )
+    pitch = _block_columns(gemm, lanes)
     row_block = Local("row_block", dims.maximum(dims.ceil_div(rows - _SPARE_ROWS, _BLOCK_ROWS), 1))
     column_block = Local("column_block", dims.ceil_div(columns, pitch))
     top = 0 if row_block.extent == 1 else row_block.dim * _BLOCK_ROWS
@@ -105,12 +117,11 @@ def _multiply(
             with out.block(f"for (; rows == {height} && panel + {wide} <= panels; panel += {wide})"):
                 call(replace(base, rows=height, panels=wide), "0", "1")
     tallest, most = target.tile_rows(vectors, integers=operand != result), dims.bounds(rows)[1]
-    streams = gemm.b.storage.kind == "weight" and typical(gemm.b.storage.nbytes) > _CACHED_BYTES
     with out.block("for (; panel < panels; panel++)"):
         out.line("int64_t done = 0;")
         if most >= tallest:
             with out.block(f"if (rows >= {tallest})"):
-                call(replace(base, rows=tallest, prefetches=streams), "0", f"rows / {tallest}")
+                call(replace(base, rows=tallest, prefetches=_streams(gemm)), "0", f"rows / {tallest}")
                 out.line(f"done = rows / {tallest} * {tallest};")
         rest = rows % tallest
         for height in (4, 2, 1):

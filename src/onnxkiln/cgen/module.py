@@ -116,8 +116,9 @@ class Module:
         return f"KILN_TIME({len(self.calls) - 1}, {site.copies}, {costs}, {call});"
 
     def _tile(self, tile: Tile) -> str:
-        if tile.head not in self._definitions:
-            self._definitions[tile.head] = str(tile)
+        text = str(tile)
+        if self._definitions.setdefault(tile.head, text) != text:
+            raise AssertionError(f"two different tiles are named {tile.name}")
         return tile.name
 
     def weight(self, data: Array) -> int:

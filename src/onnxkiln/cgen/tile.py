@@ -33,7 +33,7 @@ class Tile:
     def name(self) -> str:
         width = self.vectors * self.lanes
         parts = ["tile", suffix(self.operand), f"{self.rows}x{self.panels * width}", f"panel{width}"]
-        parts += [f"depth{self.outer_loops + 1}", *[f"run{self.run}"] * bool(self.run)]
+        parts += [f"pitch{self.pitch}", f"depth{self.outer_loops + 1}", *[f"run{self.run}"] * bool(self.run)]
         return "_".join([*parts, *["strided"] * self.strided, *["prefetching"] * self.prefetches])
 
     @property
