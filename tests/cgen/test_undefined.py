@@ -2,9 +2,13 @@
 
 import numpy as np
 import pytest
-from support import ENGINES, check, ints, model, node, normal
+from exporting.building import assert_refused, attempt, build
+from support import ENGINES, assert_same, by_onnxruntime, check, graph, ints, model, node, normal, port
 
 import onnxkiln
+from onnxkiln.engines import tracing
+from onnxkiln.prims.loops import Map
+from onnxkiln.source import Source
 
 LOWEST, HIGHEST = -(2**63), 2**63 - 1
 DIVISIONS = [node("Div", "a b", "q"), node("Mod", "a b", "r"), node("Mod", "a b", "f", fmod=1)]
@@ -12,20 +16,76 @@ DIVISIONS = [node("Div", "a b", "q"), node("Mod", "a b", "r"), node("Mod", "a b"
 
 @pytest.mark.parametrize("dtype", [np.int8, np.int32, np.int64])
 @pytest.mark.parametrize("fed", ["a b", "a", ""])
-def test_division_by_zero_gives_zero_and_overflow_wraps(dtype, fed):
+def test_a_quotient_that_overflows_wraps(dtype, fed):
     lowest = np.iinfo(dtype).min
-    operands = {"a": np.array([7, lowest, lowest], dtype), "b": np.array([0, 0, -1], dtype)}
+    operands = {"a": np.array([7, lowest], dtype), "b": np.array([-1, -1], dtype)}
     feeds = {name: operands.pop(name) for name in fed.split()}
-    expected = np.array([[0, 0, lowest], [0, 0, 0], [0, 0, 0]], dtype)
+    expected = np.array([[-7, lowest], [0, 0], [0, 0]], dtype)
     check(model(DIVISIONS, feeds, "q r f", operands), feeds, list(expected))
 
 
-@pytest.mark.parametrize(("a", "length", "quotient"), [(7, 1, 0), (LOWEST, 0, LOWEST)])
-def test_division_by_a_length_does_the_same(a, length, quotient):
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("division", DIVISIONS, ids=["Div", "Mod", "fmod"])
+@pytest.mark.parametrize(("dtype", "fed"), [(np.uint8, "a b"), (np.int32, "a"), (np.int64, "")])
+def test_integer_division_by_zero_is_an_error(engine, division, dtype, fed):
+    operands = {"a": np.array([7, 8], dtype), "b": np.array([2, 0], dtype)}
+    feeds = {name: operands.pop(name) for name in fed.split()}
+    proto = model([division], feeds, division.output[0], operands)
+    with pytest.raises(onnxkiln.OperandError, match=rf"\({division.op_type}\).*by zero"):
+        onnxkiln.InferenceSession(proto, engine=engine).run(None, feeds)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_division_by_a_length_does_the_same(engine):
     nodes = [node("Shape", "x", "n"), node("Sub", "n one", "b"), *DIVISIONS]
-    feeds = {"x": normal(length)}
-    proto = model(nodes, feeds, "q r f", {"a": ints(a), "one": ints(1)}, shapes={"x": ["n"]})
-    check(proto, feeds, [ints(quotient), ints(0), ints(0)])
+    proto = model(nodes, {"x": normal(1)}, "q r f", {"a": ints(LOWEST), "one": ints(1)}, shapes={"x": ["n"]})
+    session = onnxkiln.InferenceSession(proto, engine=engine)
+    with pytest.raises(onnxkiln.OperandError, match="by zero"):
+        session.run(None, {"x": normal(1)})
+    assert session.run(None, {"x": normal(0)}) == [LOWEST, 0, 0]
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_zero_divisor_is_found_anywhere_in_a_large_batch(engine):
+    b = np.arange(1, 1_200_001, dtype=np.int32).reshape(-1, 4)
+    nodes = [node("Sub", "b one", "a"), node("Mul", "a a", "square"), node("Div", "square b")]
+    proto = model(nodes, {"b": b}, constants={"one": np.int32(1)}, shapes={"b": ["batch", 4]})
+    session = onnxkiln.InferenceSession(proto, engine=engine)
+    assert_same(session.run(None, {"b": b}), by_onnxruntime(proto, {"b": b}))
+    for row in (0, 123_456, -1):
+        spoiled = b.copy()
+        spoiled[row, 2] = 0
+        with pytest.raises(onnxkiln.OperandError, match="by zero"):
+            session.run(None, {"b": spoiled})
+
+
+def test_a_division_that_is_never_reached_is_no_error():
+    ports = [port("i", np.int64, []), port("go", bool, []), port("s", np.int64, [])]
+    branches = {
+        "then_branch": graph([node("Div", "n n", "q")], outputs="q"),
+        "else_branch": graph([node("Neg", "n", "m")], outputs="m"),
+    }
+    nodes = [
+        node("Size", "x", "n"),
+        node("Loop", "n _ n", body=graph([node("Mod", "s n", "t")], ports, "go t")),
+        node("Cast", "n", "any", to=9),
+        node("If", "any", "z", **branches),
+    ]
+    check(model(nodes, {"x": normal(0)}, "y z", shapes={"x": ["n"]}), {"x": normal(0)})
+
+
+def test_an_export_reports_a_zero_divisor(tmp_path):
+    feeds = {"a": ints(7, 8), "b": ints(2, 0)}
+    done, _ = attempt(build(model([node("Div", "a b", name="share")], feeds), tmp_path), *feeds.values())
+    assert_refused(done, "'share' (Div): it divides an integer by zero")
+
+
+def test_constant_divisors_and_lengths_need_no_kernel_to_check_them():
+    nodes = [node("Div", "x many", "q"), node("Shape", "x", "n"), node("Div", "n n", "ones")]
+    proto = model(nodes, {"x": ints(1)}, "q ones", {"many": np.arange(1, 5001)}, shapes={"x": ["n", 5000]})
+    whole = Source.of(proto).graph
+    block = tracing.trace(whole, list(map(tracing.declared_form, whole.inputs)), optimistic=True).block
+    assert [type(each.prim) for each in block.nodes if each.inputs] == [Map]
 
 
 def test_nan_casts_to_zero_and_infinity_saturates():

@@ -36,6 +36,11 @@ APART = {
         node("Transpose", "last", **SWAP),
     ],
     "gather": [node("ArgMax", "h", "at", axis=1), node("Gather", "w at")],
+    "checked divisor": [
+        node("ArgMax", "h", "at", axis=1),
+        node("Add", "at one", "n"),
+        node("Div", "far n"),
+    ],
 }
 TOGETHER = {
     "mean": [node("ReduceMean", "h zero", "m"), node("Sub", "h m")],
@@ -61,6 +66,12 @@ TOGETHER = {
         node("Size", "either", "n"),
         node("Cast", "n", "f", to=1),
         node("Div", "h f"),
+    ],
+    "truth of all items": [
+        node("Greater", "h cube", "above"),
+        node("ReduceMin", "above", "all", keepdims=0),
+        node("Cast", "all", "n", to=7),
+        node("Loop", "n _ h", body=BODY),
     ],
     "trips": [node("Size", "h", "n"), node("Loop", "n _ h", body=BODY)],
     "branch": [

@@ -39,8 +39,8 @@ def test_old_opsets_refuse_what_their_attributes_do_not_allow(attributes):
 
 
 def test_integers_wrap_and_divide_toward_zero():
-    feeds = {"a": np.int8([-128, 127, -7, 7, 5]), "b": np.int8([-1, 2, 2, -2, 0])}
-    expected = [[127, -127, -5, 5, 5], [-128, 63, -3, -3, 0], [0, 1, 1, -1, 0]]
+    feeds = {"a": np.int8([-128, 127, -7, 7, 5]), "b": np.int8([-1, 2, 2, -2, 6])}
+    expected = [[127, -127, -5, 5, 11], [-128, 63, -3, -3, 0], [0, 1, 1, -1, 5]]
     check_each("Add Div Mod", feeds, list(np.int8(expected)))
 
 

@@ -87,6 +87,8 @@ def test_tensor_scatter_writes_each_row_at_its_own_index(mode, starts):
         ("ScatterND", [np.ones(2, bool), [[0]], [True]], {"reduction": "mean"}, "not defined for bool"),
         ("TensorScatter", [normal(1, 3, 1), normal(1, 2, 1), ints(2)], {}, "out of range"),
         ("TensorScatter", [normal(1, 3, 1), normal(1, 2, 1), ints(-1)], {}, "negative"),
+        ("TensorScatter", [normal(1, 3, 1), normal(1, 2, 1), ints(-1)], {"mode": "circular"}, "negative"),
+        ("RotaryEmbedding", [normal(1, 1, 1, 2), normal(3, 1), normal(3, 1), [[-1]]], {}, "negative"),
     ],
 )
 def test_operands_that_do_not_fit_are_refused(engine, op, arrays, attributes, message):

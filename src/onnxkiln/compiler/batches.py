@@ -9,7 +9,8 @@ from typing import NamedTuple, TypeAlias
 
 from onnxkiln import dims
 from onnxkiln.dims import Size, Symbol
-from onnxkiln.prims.control import Check, Guard, If, Loop
+from onnxkiln.dtypes import BOOL
+from onnxkiln.prims.control import Check, Guard, If, Loop, Read
 from onnxkiln.prims.graph import Block, Node, Value
 from onnxkiln.prims.indexing import Bound, Broadcast, Concat, Gather, Pad, Reshape, Slice, Transpose, Windows
 from onnxkiln.prims.kernels import Argsort, Conv, ConvTranspose, MatMul
@@ -57,6 +58,8 @@ class _Proof:
     def __init__(self, batch: Symbol) -> None:
         self._batch = batch
         self._places: dict[Value, _Place] = {}
+        self._verdicts: set[Value | Symbol] = set()
+        """Truths that hold for a batch if they hold for each slice. They may be checked, and nothing else."""
 
     def through(self, block: Block, given: Sequence[_Place] = ()) -> list[_Place]:
         self._places.update(zip(block.params, given))
@@ -84,6 +87,9 @@ class _Proof:
 
     def _outputs(self, node: Node) -> list[_Place]:
         prim, places = node.prim, self._of(node.inputs)
+        if self._follows_verdict(node):
+            return [_Whole.MIXED] * len(node.outputs)
+        self._insist(self._verdicts.isdisjoint(prim.symbols))
         if isinstance(prim, Check | Guard):
             self._insist(not self._counts(prim.condition))
             return []
@@ -101,6 +107,21 @@ class _Proof:
             return [_Whole.MIXED if self._batch in prim.symbols else _Whole.SHARED] * len(node.outputs)
         moved = {self._moved(node, i, place) for i, place in enumerate(places) if isinstance(place, _Along)}
         return [moved.pop() if len(moved) == 1 else _Whole.MIXED]
+
+    def _follows_verdict(self, node: Node) -> bool:
+        """Whether the node is a step from a condition on every element to the check of it."""
+        match node.prim, node.inputs:
+            case Reduce("min"), [x] if x.dtype == BOOL and node.outputs[0].size == 1:
+                if not isinstance(self._places.get(x), _Along):
+                    return False
+            case Reshape() | Cast() | Read(), [x] if x in self._verdicts:
+                pass
+            case Check(condition, _, ()), _:
+                return dims.lone_atom(condition) in self._verdicts
+            case _:
+                return False
+        self._verdicts.update(node.outputs, node.prim.defines)
+        return True
 
     def _controlled(self, node: Node, states: list[_Place]) -> list[_Place]:
         if isinstance(node.prim, If):

@@ -15,7 +15,6 @@ from onnxkiln.tensor import Tensor
 binary_op("Add")(Tensor.__add__)
 binary_op("Sub")(Tensor.__sub__)
 binary_op("Mul")(Tensor.__mul__)
-binary_op("Div")(Tensor.__truediv__)
 
 op("Neg")(Tensor.__neg__)
 op("Abs")(Tensor.__abs__)
@@ -62,10 +61,21 @@ def sign(x: Tensor) -> Tensor:
     return tn.minimum(x, 1) if x.dtype.kind == "u" else tn.clip(x, -1, 1)
 
 
+def _divisor(x: Tensor) -> Tensor:
+    if dtypes.is_integer(x.dtype):
+        tn.require_all(x, "it divides an integer by zero")
+    return x
+
+
+@binary_op("Div")
+def div(a: Tensor, b: Tensor) -> Tensor:
+    return a / _divisor(b)
+
+
 @op("Mod", since=10)
 def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     choice("fmod", fmod, 0, 1)
-    return tn.fmod(a, b) if fmod else a % b
+    return tn.fmod(a, _divisor(b)) if fmod else a % _divisor(b)
 
 
 _WHOLE_POWERS: dict[float, Callable[[Tensor], Tensor]] = {

@@ -224,7 +224,10 @@ def _per_token(cache: Tensor, positions: Tensor | None, shape: tuple[Size, Size,
     tn.require(
         fits, "a cache has shape {}; expected {} axes, the last of length {}", cache.shape, rank, shape[2]
     )
-    return tn.broadcast_to(cache if positions is None else tn.gather(cache, [positions]), shape)
+    if positions is not None:
+        tn.require_all(positions >= 0, "a position is negative")
+        cache = tn.gather(cache, [positions])
+    return tn.broadcast_to(cache, shape)
 
 
 @op("RotaryEmbedding", since=23, widen=True)

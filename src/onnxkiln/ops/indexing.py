@@ -77,11 +77,10 @@ def tensor_scatter(
     *leading, slots = _positions((*prefix, length), axis + 1)
     if write_indices is not None:
         _require_shape("the write indices", write_indices.shape, prefix[:1])
+        tn.require_all(write_indices >= 0, "a write index is negative")
         slots = slots + tn.along(write_indices, 0, axis + 1)
         if mode == "circular":
             slots = slots % room
-        else:
-            tn.require_all(write_indices >= 0, "a write index is negative")
     return tn.scatter(cache, [*leading, slots], update)
 
 

@@ -107,7 +107,7 @@ def _compute(prim: Prim, inputs: tuple[Value, ...], known: list[Array]) -> Array
         case Map(op) if function := (_ON_TRUTHS if inputs[-1].dtype == BOOL else _ON_NUMBERS).get(op):
             result = _elementwise(function, known)
             return result if op in ("where", "min", "max") else _without_overflow(result, inputs[-1].dtype)
-        case Reduce(op, axes) if known[0].size and inputs[0].dtype != BOOL:
+        case Reduce(op, axes) if known[0].size:
             result = np.asarray(np.frompyfunc(_ON_NUMBERS[op], 2, 1, identity=None).reduce(known[0], axes))
             return result if op in ("min", "max") else _without_overflow(result, inputs[0].dtype)
     return None

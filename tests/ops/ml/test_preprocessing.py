@@ -59,6 +59,7 @@ def test_vectorised_inputs_are_cut_or_padded():
         (single("Scaler", normal(2, 3), offset=[1.0, 2.0]), "has 3 features; expected 2"),
         (single("Imputer", normal(2, 3), imputed_value_int64s=[1]), "cannot impute int64"),
         (single("ArrayFeatureExtractor", normal(2, 3), ints(3)), "3"),
+        (single("ArrayFeatureExtractor", normal(2, 3), ints(0, -1)), "negative"),
         (single("Imputer", np.int32([[0, 1]]), imputed_value_int64s=[2**40]), "fit in int32"),
     ],
 )

@@ -69,6 +69,7 @@ def binarizer(x: Tensor, *, threshold: float = 0.0) -> Tensor:
 
 @op("ArrayFeatureExtractor", domain=ML)
 def array_feature_extractor(x: Tensor, indices: Tensor) -> Tensor:
+    tn.require_all(indices >= 0, "an index is negative")
     return tn.gather(rows_of(x) if x.rank < 2 else x, [tn.flatten(indices)], -1)
 
 
