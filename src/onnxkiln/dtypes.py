@@ -129,6 +129,11 @@ def is_narrow(dtype: DType) -> bool:
     return widened(dtype) != dtype
 
 
+def is_half(dtype: DType) -> bool:
+    """float16 or bfloat16. Narrower floats are a model's quantisation, and these are only its storage."""
+    return is_float(dtype) and dtype.itemsize == 2
+
+
 def bits(dtype: DType) -> int:
     """The width in a file. In memory, a type below a byte takes a whole one."""
     stem = NAMES[dtype].removeprefix("u").partition("e")[0]

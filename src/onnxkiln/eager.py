@@ -16,7 +16,7 @@ from onnxkiln.dtypes import Array, Port
 from onnxkiln.errors import InputError, OnnxkilnError, OperandError
 from onnxkiln.frontend import archives, calls
 from onnxkiln.interpret import Walker
-from onnxkiln.tensor import Item, flow
+from onnxkiln.tensor import Item, Tensor, flow
 
 __all__ = ["Map", "Opset", "load_weights", "slices", "trips"]
 
@@ -97,9 +97,20 @@ class _Body:
         return list(map(_item, results if isinstance(results, tuple) else [results]))
 
 
+class _Rounded(np.ndarray[Any, Any]):
+    """A result in a 16-bit float. The next operator takes it unrounded, as a session's next node would."""
+
+    unrounded: Tensor | None = None
+    """Not set in a view or a copy."""
+
+
 def _item(value: Any) -> Item:
     if value is None:
         return None
+    if isinstance(value, _Rounded) and (x := value.unrounded) is not None:
+        is_unchanged = (x.shape, x.numpy().tobytes()) == (value.shape, value.tobytes())
+        if is_unchanged and x.dtype == value.dtype:
+            return x
     if isinstance(value, Map):
         return tn.constant(dtypes.box(value, dtypes.boxed(value._type)))
     if isinstance(value, Mapping) or (isinstance(value, list) and value and isinstance(value[0], Mapping)):
@@ -114,4 +125,8 @@ def _item(value: Any) -> Item:
 def _value(item: Item) -> Any:
     if item is None or isinstance(item, list):
         return item and list(map(_value, item))
+    if item.is_unrounded:
+        array = item.numpy().view(_Rounded)
+        array.unrounded = tn.cast_lazily(tn.constant(tn.widen(item).numpy().copy()), item.dtype)
+        return array
     return dtypes.unbox(item.numpy()) if item.dtype == dtypes.BOXED else item.numpy().copy()

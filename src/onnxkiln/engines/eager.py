@@ -29,5 +29,6 @@ class Interpreter:
 
 
 def _copied(x: Tensor) -> Array:
-    limits.check_memory(x.numpy().nbytes)
-    return x.numpy().copy()
+    array = x.numpy()
+    limits.check_memory(array.nbytes)
+    return array.copy()

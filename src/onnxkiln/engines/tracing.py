@@ -138,6 +138,6 @@ def trace(graph: Graph, forms: Sequence[Forms], *, optimistic: bool) -> Traced:
             results = traced.run(graph, inputs)
         except (NeedsValue, Undecidable, UnsupportedError) as error:
             raise Stuck(traced, error) from error
+        traced.block.results = [x.value for x in leaves(results)]
     traced.nesting, traced.scope = mapped(lambda x: True, results), {}
-    traced.block.results = [x.value for x in leaves(results)]
     return traced

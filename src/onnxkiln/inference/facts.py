@@ -93,9 +93,7 @@ class Facts(Walker):
     def _note(self, name: str, item: Item, kind: Type | None) -> None:
         if not name:
             return
-        self.values += [
-            x.value for x in (item if isinstance(item, list) else [item]) if isinstance(x, Tensor)
-        ]
+        self.values += [x.held for x in (item if isinstance(item, list) else [item]) if isinstance(x, Tensor)]
         shape = item.shape if isinstance(item, Tensor) and item.dtype != BOXED else None
         kind = _type_of(item) if kind is None else kind
         if name in self.shapes:  # a body seen again, or two branches that use one name

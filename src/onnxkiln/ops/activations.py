@@ -43,7 +43,9 @@ def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
 @op("Shrink", since=9)
 def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
     wide = real(x)
-    return tn.cast(tn.where(wide < -lambd, wide + bias, tn.where(wide > lambd, wide - bias, 0)), x.dtype)
+    return tn.cast_lazily(
+        tn.where(wide < -lambd, wide + bias, tn.where(wide > lambd, wide - bias, 0)), x.dtype
+    )
 
 
 @op("Elu", widen=True)

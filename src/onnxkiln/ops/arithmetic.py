@@ -46,7 +46,7 @@ def real(x: Tensor) -> Tensor:
 
 @op("Erf", since=9)
 def erf(x: Tensor) -> Tensor:
-    return tn.cast(tn.erf(real(x)), x.dtype)
+    return tn.cast_lazily(tn.erf(real(x)), x.dtype)
 
 
 @op("Reciprocal")
@@ -99,7 +99,7 @@ def power(x: Tensor, y: Tensor) -> Tensor:
     else:
         common = _holding_both(base.dtype, exponent.dtype)
         result = tn.power(tn.cast(base, common), tn.cast(exponent, common))
-    return tn.cast(result, x.dtype)
+    return tn.cast_lazily(result, x.dtype)
 
 
 def _holding_both(a: DType, b: DType) -> DType:

@@ -60,7 +60,7 @@ def _grouped_product(a: Tensor, b: Tensor) -> Tensor:
     """A product per head. Heads of `a` that share one of `b` are grouped, so `b` is not repeated."""
     (batch, heads, rows, depth), shared = a.shape, b.shape[1]
     groups = tn.reshape(a, [batch, shared, heads // shared, rows, depth])
-    product = tn.matmul(groups, tn.reshape(tn.cast(b, a.dtype), [batch, shared, 1, *b.shape[2:]]))
+    product = tn.matmul(groups, tn.reshape(tn.cast_lazily(b, a.dtype), [batch, shared, 1, *b.shape[2:]]))
     return tn.reshape(product, [batch, heads, rows, b.shape[3]])
 
 
@@ -80,12 +80,12 @@ def _weights(scores: Tensor) -> Tensor:
     peak = tn.maximum(tn.reduce_max(wide, -1, keepdims=True), dtypes.limits(wide.dtype)[0])
     powers = tn.exp(wide - peak)
     # Any other row has a term exp(0).
-    return tn.cast(powers / tn.maximum(tn.reduce_sum(powers, -1, keepdims=True), 1), scores.dtype)
+    return tn.cast_lazily(powers / tn.maximum(tn.reduce_sum(powers, -1, keepdims=True), 1), scores.dtype)
 
 
 def _masked(scores: Tensor, mask: Tensor) -> Tensor:
     """Masking selects and does not add, so that it also hides scores that are infinite or NaN."""
-    mask = mask if mask.dtype == BOOL else tn.cast(mask, scores.dtype)
+    mask = mask if mask.dtype == BOOL else tn.cast_lazily(mask, scores.dtype)
     if mask.rank:
         missing = scores.shape[3] - mask.shape[-1]
         tn.require(
@@ -161,11 +161,11 @@ def attention(
     capped = softcap * tn.tanh(raw / softcap) if softcap else raw
     biased = capped if mask is None else _masked(capped, mask)
     biased = _windowed(biased, past, lengths, left_window_size, 0 if is_causal else right_window_size)
-    weights = _weights(tn.cast(biased, _softmax_type(softmax_precision, biased)))
-    y = tn.cast(_grouped_product(tn.cast(weights, raw.dtype), v), q.dtype)
+    weights = _weights(tn.cast_lazily(biased, _softmax_type(softmax_precision, biased)))
+    y = tn.cast_lazily(_grouped_product(tn.cast_lazily(weights, raw.dtype), v), q.dtype)
     if packed:
         y = tn.reshape(tn.move_axis(y, 1, 2), [y.shape[0], y.shape[2], y.shape[1] * y.shape[3]])
-    return y, k, v, tn.cast((raw, capped, biased, weights)[qk_matmul_output_mode], q.dtype)
+    return y, k, v, tn.cast_lazily((raw, capped, biased, weights)[qk_matmul_output_mode], q.dtype)
 
 
 @op("Attention", since=23)
@@ -212,9 +212,9 @@ def flex_attention(
     _check_ranks(q, k, v, 4)
     _check_shapes(q, k, v)
     raw = _scores(q, k, scale)
-    scores = _modified(tn.cast(raw, _softmax_type(softmax_precision, raw)), score_mod, "score_mod")
-    weights = _modified(tn.cast(softmax(tn.widen(scores)), scores.dtype), prob_mod, "prob_mod")
-    return tn.cast(_grouped_product(tn.cast(weights, raw.dtype), v), q.dtype)
+    scores = _modified(tn.cast_lazily(raw, _softmax_type(softmax_precision, raw)), score_mod, "score_mod")
+    weights = _modified(tn.cast_lazily(softmax(tn.widen(scores)), scores.dtype), prob_mod, "prob_mod")
+    return tn.cast_lazily(_grouped_product(tn.cast_lazily(weights, raw.dtype), v), q.dtype)
 
 
 def _per_token(cache: Tensor, positions: Tensor | None, shape: tuple[Size, Size, Size]) -> Tensor:

@@ -156,7 +156,7 @@ def dropout(
         rate = tn.reshape(tn.scalar(0.5 if ratio is None else ratio, wide.dtype), [])
         tn.require_all((rate >= 0) & (rate < 1), "the ratio must be at least 0 and below 1")
         mask = tn.random_uniform(x.shape, x.dtype, seed) >= rate
-        return tn.cast(wide * tn.cast(mask, wide.dtype) * (1 / (1 - rate)), x.dtype), mask
+        return tn.cast_lazily(wide * tn.cast(mask, wide.dtype) * (1 / (1 - rate)), x.dtype), mask
 
     training = tn.constant(False) if training_mode is None else training_mode
     return tuple(tn.cond(training, train, lambda: (x, tn.full(x.shape, True, BOOL))))

@@ -107,7 +107,7 @@ def _scatter(data: Tensor, indices: Sequence[Tensor], updates: Tensor, reduction
     if dtypes.widened(data.dtype).kind not in kinds:
         raise OperandError(f"the reduction '{reduction}' is not defined for {dtypes.NAMES[data.dtype]}")
     if reduction == "mean":
-        return tn.cast(_scatter_mean(data, indices, updates), data.dtype)
+        return tn.cast_lazily(_scatter_mean(data, indices, updates), data.dtype)
     return tn.scatter(data, indices, updates, reduction)
 
 

@@ -64,7 +64,7 @@ def saturated(x: Tensor, dtype: DType) -> Tensor:
     """The way back from `as_real`. A cubic overshoots, and that must not wrap around."""
     if dtypes.is_integer(dtype):
         x = tn.clip(x, *map(float, dtypes.limits(dtype)))
-    return tn.cast(x, dtype)
+    return tn.cast_lazily(x, dtype)
 
 
 def filler(value: float, dtype: DType) -> Tensor:

@@ -107,7 +107,7 @@ def det(x: Tensor) -> Tensor:
     batch, n = dims.product(x.shape[:-2]), tn.agreed("the matrices' sides", *x.shape[-2:])
     matrices = tn.reshape(tn.cast(x, FLOAT64), [batch, n, n])
     _, product = _iterate(n, [matrices, tn.full([batch, 1, 1], 1, FLOAT64)], _eliminate)
-    return tn.reshape(tn.cast(product, x.dtype), x.shape[:-2])
+    return tn.reshape(tn.cast_lazily(product, x.dtype), x.shape[:-2])
 
 
 def _eliminate(k: Size, a: Tensor, product: Tensor) -> list[Tensor]:

@@ -14,7 +14,11 @@ from onnxkiln.tensor import Tensor
 
 
 def _initial_state(past: Tensor | None, shape: Sequence[Size], dtype: DType) -> Tensor:
-    return tn.full(shape, 0, dtype) if past is None else tn.cast(exactly("past_state", past, shape), dtype)
+    return (
+        tn.full(shape, 0, dtype)
+        if past is None
+        else tn.cast_lazily(exactly("past_state", past, shape), dtype)
+    )
 
 
 def _state_heads(q_heads: int, kv_heads: int, v_heads: int) -> int:
@@ -84,7 +88,7 @@ def linear_attention(
 
     y = tn.reshape(y, [batch, length, heads * group * width])
     state_type = (query if past_state is None else past_state).dtype
-    return tn.cast(y, query.dtype), *(tn.cast(x, state_type) for x in (state, *states))
+    return tn.cast_lazily(y, query.dtype), *(tn.cast_lazily(x, state_type) for x in (state, *states))
 
 
 def _recurrence(

@@ -109,8 +109,8 @@ def matmul_integer_to_float(
     product = matmul_integer(a, b, a_zero_point, b_zero_point)
     # The optimiser takes the scales from a Mul, in either order, so they broadcast as they did there.
     scale = fitted(tn.widen(a_scale) * tn.widen(b_scale), product.shape)
-    y = tn.cast(product, scale.dtype) * scale
-    return tn.cast(biased(y, None if bias is None else tn.widen(bias)), a_scale.dtype)
+    y = tn.cast_lazily(product, scale.dtype) * scale
+    return tn.cast_lazily(biased(y, None if bias is None else tn.widen(bias)), a_scale.dtype)
 
 
 @microsoft_op("DynamicQuantizeMatMul", "FBFBF")
@@ -118,7 +118,9 @@ def dynamic_quantize_matmul(
     a: Tensor, b: Tensor, b_scale: Tensor, b_zero_point: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
     levels, scale, zero = dynamic_quantize_linear(a)
-    return matmul_integer_to_float(levels, b, tn.cast(scale, a.dtype), b_scale, zero, b_zero_point, bias)
+    return matmul_integer_to_float(
+        levels, b, tn.cast_lazily(scale, a.dtype), b_scale, zero, b_zero_point, bias
+    )
 
 
 @microsoft_op("Gelu", "F")
@@ -152,7 +154,7 @@ def _normalized(
 ) -> tuple[Tensor, Tensor, Tensor]:
     beta = None if beta is None else exactly("beta", beta, x.shape[-1:])
     y, centre, inverse = layer_norm(x, exactly("gamma", gamma, x.shape[-1:]), beta, epsilon=epsilon)
-    return tn.cast(y, gamma.dtype), centre, inverse
+    return tn.cast_lazily(y, gamma.dtype), centre, inverse
 
 
 @microsoft_op("SkipLayerNormalization", "FFFFF", widen=False)
@@ -166,7 +168,7 @@ def skip_layer_norm(
     epsilon: float = _EPSILON,
 ) -> tuple[Tensor, ...]:
     total = _residual(x, skip, bias)
-    return *_normalized(total, gamma, beta, epsilon), tn.cast(total, x.dtype)
+    return *_normalized(total, gamma, beta, epsilon), tn.cast_lazily(total, x.dtype)
 
 
 @microsoft_op("SkipSimplifiedLayerNormalization", "FFFF", widen=False)
@@ -176,7 +178,7 @@ def skip_rms_norm(
     total = _residual(x, skip, bias)
     y = rms_norm(total, exactly("gamma", gamma, x.shape[-1:]), epsilon=epsilon)
     inverse = tn.cast(1 / tn.sqrt(mean(total * total, [-1]) + epsilon), FLOAT32)
-    return y, tn.full(inverse.shape, 0, FLOAT32), inverse, tn.cast(total, x.dtype)
+    return y, tn.full(inverse.shape, 0, FLOAT32), inverse, tn.cast_lazily(total, x.dtype)
 
 
 def _embedded(kind: str, table: Tensor, ids: Tensor, width: dims.Size) -> Tensor:
@@ -216,4 +218,4 @@ def embed_layer_norm(
         total += _embedded("segment", segment_embedding, exactly("segment_ids", segment_ids, shape), width)
     kept = tn.full(shape, 0, INT32) if mask is None else exactly("mask", mask, shape)
     lengths = tn.reduce_sum(tn.cast(tn.equal(kept, 1), INT32), 1)
-    return _normalized(total, gamma, beta, epsilon)[0], lengths, tn.cast(total, gamma.dtype)
+    return _normalized(total, gamma, beta, epsilon)[0], lengths, tn.cast_lazily(total, gamma.dtype)

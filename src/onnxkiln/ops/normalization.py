@@ -43,7 +43,7 @@ def _require_channels(x: Tensor) -> None:
 
 def _from_axis_1(parameter: Tensor, shape: Shape, x: Tensor) -> Tensor:
     """A parameter in `x`'s type, laid out to broadcast against the axes that follow the batch."""
-    return tn.reshape(tn.cast(parameter, x.dtype), shape + (1,) * (x.rank - 1 - len(shape)))
+    return tn.reshape(tn.cast_lazily(parameter, x.dtype), shape + (1,) * (x.rank - 1 - len(shape)))
 
 
 def _batch_norm(
@@ -66,8 +66,8 @@ def _batch_norm(
     else:
         gain = scale / tn.sqrt(old_variance + epsilon)
         y = wide * gain + (bias - old_mean * gain)
-    y = tn.cast(tn.reshape(y, x.shape), x.dtype)
-    return y, *(tn.cast(tn.reshape(each, shape), parameters[2].dtype) for each in statistics)
+    y = tn.cast_lazily(tn.reshape(y, x.shape), x.dtype)
+    return y, *(tn.cast_lazily(tn.reshape(each, shape), parameters[2].dtype) for each in statistics)
 
 
 @op("BatchNormalization")
@@ -119,10 +119,14 @@ def layer_norm(
 ) -> tuple[Tensor, Tensor, Tensor]:
     centre, deviations, variance = _moments(_precise(x, stash_type), axes_from(axis, x.rank))
     inverse = 1 / tn.sqrt(variance + epsilon)
-    y = deviations * inverse * tn.cast(fitted(scale, x.shape), inverse.dtype)
+    y = deviations * inverse * tn.cast_lazily(fitted(scale, x.shape), inverse.dtype)
     if bias is not None:
-        y += tn.cast(fitted(bias, x.shape), y.dtype)
-    return tn.cast(y, x.dtype), tn.cast(centre, _stash(stash_type)), tn.cast(inverse, _stash(stash_type))
+        y += tn.cast_lazily(fitted(bias, x.shape), y.dtype)
+    return (
+        tn.cast_lazily(y, x.dtype),
+        tn.cast_lazily(centre, _stash(stash_type)),
+        tn.cast_lazily(inverse, _stash(stash_type)),
+    )
 
 
 @op("RMSNormalization", since=23)
@@ -131,7 +135,7 @@ def rms_norm(
 ) -> Tensor:
     x, gain = _precise(x, stash_type), tn.widen(fitted(scale, x.shape))
     normalized = x * (1 / tn.sqrt(mean(x * x, axes_from(axis, x.rank)) + epsilon))
-    return tn.cast(tn.cast(normalized, gain.dtype) * gain, scale.dtype)
+    return tn.cast_lazily(tn.cast_lazily(normalized, gain.dtype) * gain, scale.dtype)
 
 
 def _normalize_each(x: Tensor, scale: Tensor, bias: Tensor, shape: Shape, epsilon: float) -> Tensor:
@@ -173,7 +177,7 @@ def group_norm(
     x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = _EPSILON, num_groups: int, stash_type: int = 1
 ) -> Tensor:
     y = _group_norm(_precise(x, stash_type), scale, bias, num_groups, epsilon, per_channel=True)
-    return tn.cast(y, x.dtype)
+    return tn.cast_lazily(y, x.dtype)
 
 
 @op("MeanVarianceNormalization", since=9, widen=True)

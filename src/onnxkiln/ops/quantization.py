@@ -121,7 +121,8 @@ def quantize_linear(
     division = type_choice("precision", precision, *_FLOATS) if precision else _precision_of(scale)
 
     def formula(values: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
-        return _quantized(tn.widen(values / scales), zeros, dtype, saturate)
+        quotients = tn.cast(tn.widen(values) / tn.widen(scales), division)
+        return _quantized(tn.widen(quotients), zeros, dtype, saturate)
 
     return _applied(formula, tn.cast(x, division), tn.cast(scale, division), zero, axis, block_size)
 

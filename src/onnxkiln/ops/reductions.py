@@ -24,7 +24,7 @@ def _reduction(name: str) -> Callable[[Reduction], Reduction]:
             chosen = [] if axes is None or axes.size == 0 else tn.normal_axes(axes.ints(), x.rank)
             if not chosen and not noop_with_empty_axes:
                 chosen = list(range(x.rank))
-            result = tn.cast(function(x, chosen), x.dtype)
+            result = tn.cast_lazily(function(x, chosen), x.dtype)
             return result if keepdims else tn.squeeze(result, *chosen)
 
         return function

@@ -69,7 +69,7 @@ class Operator:
         if len(results) < outputs:
             raise ModelError(f"it has {outputs} outputs, but can only give {len(results)}")
         if narrow is not None:
-            return [tn.cast(x, narrow) if x.dtype == dtypes.FLOAT32 else x for x in results[:outputs]]
+            return [tn.cast_lazily(x, narrow) if x.dtype == dtypes.FLOAT32 else x for x in results[:outputs]]
         return results[:outputs]
 
     @cached_property

@@ -55,6 +55,7 @@ from onnxkiln.tensor.core import (
     bitcast as bitcast,
     broadcast_shapes,
     cast,
+    cast_lazily as cast_lazily,
     constant,
     from_sizes as from_sizes,
     same_dtype as same_dtype,

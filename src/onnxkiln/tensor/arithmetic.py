@@ -8,7 +8,7 @@ from onnxkiln.dtypes import BOOL
 from onnxkiln.errors import OperandError
 from onnxkiln.prims import scalars
 from onnxkiln.prims.loops import Cumulate, Reduce
-from onnxkiln.tensor.core import Operand, Tensor, apply, cast, elementwise, widen
+from onnxkiln.tensor.core import Operand, Tensor, apply, cast, cast_lazily, elementwise, widen
 from onnxkiln.tensor.shaping import along, full, iota, move_axis, normal_axes, normal_axis, reshape
 from onnxkiln.tensor.trace import require
 
@@ -56,7 +56,7 @@ def _reduce(op: str, x: Tensor, axes: Axes, keepdims: bool) -> Tensor:
     elif any(x.shape[axis] != 1 for axis in chosen):
         wide = apply(Reduce(op, tuple(sorted(chosen))), wide)
     ones = [1 if axis in chosen else size for axis, size in enumerate(x.shape)]
-    return reshape(cast(wide, x.dtype), ones if keepdims else kept)
+    return reshape(cast_lazily(wide, x.dtype), ones if keepdims else kept)
 
 
 def _combinable(op: str, x: Tensor) -> Tensor:
@@ -90,7 +90,7 @@ def reduce_mean(x: Tensor, axes: Axes = None, *, keepdims: bool = False) -> Tens
     if x.dtype in (dtypes.INT64, dtypes.UINT64):
         return _long_mean(x, chosen, count, keepdims)
     wide = widen(x) if dtypes.is_float(x.dtype) else cast(x, dtypes.INT64)
-    return cast(reduce_sum(wide, chosen, keepdims=keepdims) / count, x.dtype)
+    return cast_lazily(reduce_sum(wide, chosen, keepdims=keepdims) / count, x.dtype)
 
 
 def _long_mean(x: Tensor, axes: Axes, count: dims.Size, keepdims: bool) -> Tensor:
@@ -122,7 +122,7 @@ def _position_of(best: Tensor, x: Tensor, axis: int, keepdims: bool, last: bool)
 def cumulate(op: str, x: Tensor, axis: int) -> Tensor:
     """The running `add`, `mul`, `min` or `max` along an axis, each element included."""
     result = apply(Cumulate(op), move_axis(_combinable(op, x), axis, -1))
-    return cast(move_axis(result, -1, axis), x.dtype)
+    return cast_lazily(move_axis(result, -1, axis), x.dtype)
 
 
 def require_all(condition: Tensor, message: str) -> None:

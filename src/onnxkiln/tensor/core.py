@@ -12,7 +12,7 @@ from onnxkiln.dims import Dim, Shape, Size
 from onnxkiln.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT64, UINT8, Array, DType
 from onnxkiln.errors import OperandError
 from onnxkiln.prims.graph import Prim, Value
-from onnxkiln.prims.indexing import Broadcast, Reshape
+from onnxkiln.prims.indexing import Broadcast, Move, Reshape
 from onnxkiln.prims.loops import Bitcast, Cast, Map
 from onnxkiln.prims.scalars import SCALARS
 from onnxkiln.tensor import symbolic, trace
@@ -25,37 +25,48 @@ Operand: TypeAlias = "Tensor | float | Dim"
 class Tensor:
     """An immutable array. Its contents are known when interpreting, and often unknown when tracing."""
 
-    __slots__ = ("value",)
+    __slots__ = ("dtype", "held")
     __array_ufunc__ = None
 
-    def __init__(self, value: Value) -> None:
-        self.value = value
+    def __init__(self, held: Value, dtype: DType | None = None) -> None:
+        self.held = held
+        """The elements. Those of a 16-bit float may be held in float32, and not rounded yet."""
+        self.dtype = held.dtype if dtype is None or dtype == held.dtype else dtype
 
     @property
-    def dtype(self) -> DType:
-        return self.value.dtype
+    def is_unrounded(self) -> bool:
+        return self.dtype is not self.held.dtype
+
+    @property
+    def value(self) -> Value:
+        """The elements in the tensor's own type."""
+        return trace.apply(Cast(self.dtype), self.held) if self.is_unrounded else self.held
 
     @property
     def shape(self) -> Shape:
-        return self.value.shape
+        return self.held.shape
 
     @property
     def rank(self) -> int:
-        return len(self.value.shape)
+        return len(self.held.shape)
 
     @property
     def size(self) -> Size:
-        return self.value.size
+        return self.held.size
 
     @property
     def known(self) -> Array | None:
         """The contents, if they are at hand. For shortcuts that do not change the result."""
-        return trace.contents(self.value)
+        contents = trace.contents(self.held)
+        if contents is None or not self.is_unrounded:
+            return contents
+        with np.errstate(over="ignore"):
+            return contents.astype(self.dtype)
 
     def numpy(self) -> Array:
         """The contents. On a model's input, this costs a compilation for each value that it takes."""
         if (known := self.known) is None:
-            raise NeedsValue(self.value)
+            raise NeedsValue(self.held)
         return known
 
     def ints(self) -> list[int]:
@@ -143,6 +154,10 @@ class Tensor:
 
 
 def apply(prim: Prim, *inputs: Tensor) -> Tensor:
+    """A primitive that only moves or selects elements leaves unrounded ones as they are."""
+    unrounded = next((x.dtype for x in inputs if x.is_unrounded), None)
+    if unrounded is not None and (isinstance(prim, Move) or (isinstance(prim, Map) and prim.op == "where")):
+        return Tensor(symbolic.apply(prim, *map(carried, inputs)), unrounded)
     return Tensor(symbolic.apply(prim, *(x.value for x in inputs)))
 
 
@@ -214,7 +229,7 @@ def elementwise(op: str, *operands: Operand) -> Tensor:
     tensors = [*conditions, *(scalar(x, wide) for x in given)]
     shape = broadcast_shapes(*(x.shape for x in tensors))
     result = apply(Map(op, shape), *(aligned(x, shape) for x in tensors))
-    return result if SCALARS[op].predicate else cast(result, dtype)
+    return result if SCALARS[op].predicate else cast_lazily(result, dtype)
 
 
 def same_dtype(*tensors: Tensor) -> DType:
@@ -230,6 +245,8 @@ def cast(x: Tensor, dtype: DType) -> Tensor:
         return x
     if not (dtypes.is_numeric(x.dtype) and dtypes.is_numeric(dtype)):
         raise OperandError(f"cannot convert {dtypes.NAMES[x.dtype]} to {dtypes.NAMES[dtype]}")
+    if x.is_unrounded:
+        return cast(Tensor(x.held), dtype)
     if dtypes.is_narrow(x.dtype):
         return cast(apply(Cast(FLOAT32), x) if dtypes.is_float(x.dtype) else _wrapped(x, x.dtype), dtype)
     if not dtypes.is_narrow(dtype) or (x.dtype, dtype) == (FLOAT64, FLOAT16):
@@ -238,6 +255,22 @@ def cast(x: Tensor, dtype: DType) -> Tensor:
         return apply(Cast(dtype), cast(x, FLOAT32))
     lowest, highest = dtypes.limits(dtype)
     return bitcast(cast(x, UINT8) & (highest - lowest), dtype)
+
+
+def cast_lazily(x: Tensor, dtype: DType) -> Tensor:
+    """`cast`, except that a 16-bit float stays in float32 until something needs its bits.
+
+    Operators give their results so. A model's float16 values are then rounded at its outputs and
+    its Cast nodes alone, and a square or a sum on the way may pass 65504.
+    """
+    if x.dtype != dtype and dtypes.is_half(dtype):
+        return Tensor(cast(x, FLOAT32).held, dtype)
+    return cast(x, dtype)
+
+
+def carried(x: Tensor) -> Value:
+    """The elements as they pass from node to node: in float32 for a 16-bit float."""
+    return (widen(x) if dtypes.is_half(x.dtype) else x).held
 
 
 def _wrapped(x: Tensor, narrow: DType) -> Tensor:

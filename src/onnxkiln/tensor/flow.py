@@ -14,7 +14,7 @@ from onnxkiln.errors import OperandError, UnsupportedError
 from onnxkiln.prims.control import Check, Guard, If, Loop
 from onnxkiln.prims.graph import Block, Fact, Node, Value
 from onnxkiln.tensor import symbolic, trace
-from onnxkiln.tensor.core import Tensor, constant, scalar
+from onnxkiln.tensor.core import Tensor, carried, constant, scalar
 from onnxkiln.tensor.items import Item, leaves, mapped, shaped_like
 from onnxkiln.tensor.shaping import full, reshape, stack
 from onnxkiln.tensor.trace import NeedsValue, Trace, require
@@ -56,8 +56,8 @@ def cond(
     if not outcomes or any(_form(items) != _form(outcomes[0]) for items in outcomes):
         raise NeedsValue(condition.value)  # the branches differ in rank or in kind
     for block, items in branches:
-        stand_ins = [full([0] * x.rank, 0, x.dtype) for x in leaves(outcomes[0])] if items is None else []
-        block.results = [x.value for x in (stand_ins if items is None else leaves(items))]
+        if items is None:
+            block.results = [full([0] * x.rank, 0, x.held.dtype).held for x in leaves(outcomes[0])]
     inner = {symbol for block, _ in branches for node in block.walk() for symbol in node.prim.defines}
     decider = symbolic.elements_of(condition.value)
     fresh: list[Symbol] = []
@@ -72,18 +72,29 @@ def cond(
         return fresh[-1].dim
 
     facts = [
-        (options[0].dtype, tuple(map(joined, *(x.shape for x in options))))
+        (options[0].held.dtype, tuple(map(joined, *(x.shape for x in options))))
         for options in zip(*map(leaves, outcomes))
     ]
     node = tracer.record(If(tuple(fresh)), [condition.value], facts, [block for block, _ in branches])
-    return shaped_like(outcomes[0], map(Tensor, node.outputs))
+    return shaped_like(outcomes[0], _typed_like(node.outputs, leaves(outcomes[0])))
+
+
+def _as_carried(x: Tensor) -> Tensor:
+    """A value enters and leaves a block as it passes between nodes, so that nothing rounds it there."""
+    return Tensor(carried(x), x.dtype)
+
+
+def _typed_like(values: Sequence[Value], models: Sequence[Tensor]) -> Iterator[Tensor]:
+    return (Tensor(value, model.dtype) for value, model in zip(values, models))
 
 
 def _branch(tracer: Trace, function: Callable[[], Sequence[Item]]) -> tuple[Block, list[Item] | None]:
     """Trace a branch. One that cannot work is an error only if it is taken."""
     with tracer.block() as block:
         try:
-            return block, list(function())
+            items = mapped(_as_carried, list(function()))
+            block.results = [x.held for x in leaves(items)]
+            return block, items
         except OperandError as error:
             # An assumption may be to blame, so only a trace without any may report the error.
             prim = Guard(0) if tracer.optimistic else Check(0, error.args[0], ())
@@ -145,7 +156,7 @@ def _unrolled_loop(
         condition, states = condition if going is None else _truth(going), list(following)
         rows.append(row)
         if trace.current() is None:
-            limits.check_memory(len(rows) * sum(x.numpy().nbytes for x in row))
+            limits.check_memory(len(rows) * sum(int(x.held.nbytes) for x in row))
     if rows:
         return states, [stack(column, 0) for column in zip(*rows)]
     try:
@@ -173,14 +184,14 @@ def _traced_loop(
     tracer: Trace, limit: Size | None, condition: Tensor, states: list[Item], step: Step
 ) -> tuple[list[Item], list[Tensor]] | None:
     """None if the states change their form, or if the body cannot be traced for a symbolic counter."""
-    first = leaves(states)
+    first = [_as_carried(x) for x in leaves(states)]
     shapes = [list(x.shape) for x in first]
     counter, trips = tracer.fresh(high=None if limit is None else limit - 1), tracer.fresh(high=limit)
     fresh: list[Symbol] = []
     while True:  # widen the states' shapes until they hold for every iteration
         with tracer.block() as body, iteration(counter.dim):
-            body.params = [Value(x.dtype, tuple(shape)) for x, shape in zip(first, shapes)]
-            params = shaped_like(states, map(Tensor, body.params))
+            body.params = [Value(x.held.dtype, tuple(shape)) for x, shape in zip(first, shapes)]
+            params = shaped_like(states, _typed_like(body.params, first))
             try:
                 going, following, row = step(counter.dim, params)
             except dims.Undecidable as error:
@@ -194,7 +205,7 @@ def _traced_loop(
             if _form(list(following)) != _form(states):
                 return None
             going = constant(True) if going is None else _truth(going)
-            body.results = [x.value for x in (going, *leaves(list(following)), *row)]
+            body.results = [carried(x) for x in (going, *leaves(list(following)), *row)]
         varying = {symbol.dim for symbol in fresh}
         changed = [
             (shape, axis)
@@ -209,9 +220,7 @@ def _traced_loop(
             shape[axis] = fresh[-1].dim
 
     # Only now: joining or slicing may leave a state as it is at the first shapes, and not at later ones.
-    moving = [
-        i for i, x in enumerate(params) if not isinstance(x, Tensor) or x.value is not following[i].value
-    ]
+    moving = [i for i, x in enumerate(params) if not isinstance(x, Tensor) or x.held is not following[i].held]
     if len(moving) < len(states):
         return _traced_without_constants(tracer, limit, condition, states, step, moving)
 
@@ -226,10 +235,11 @@ def _traced_loop(
     never_stops = all(x.known is not None and x.known for x in (condition, going))
     count = limit if limit is not None and never_stops else trips.dim
     facts: list[Fact] = [(param.dtype, param.shape) for param in body.params]
-    facts += [(x.dtype, (count, *map(outer, x.shape))) for x in row]
-    inputs = [x.value for x in (condition, *first)]
+    facts += [(x.dtype, (count, *map(outer, x.shape))) for x in body.results[1 + len(first) :]]
+    inputs = [x.held for x in (condition, *first)]
     node = tracer.record(Loop(tuple(fresh), counter, limit, trips), inputs, facts, [body])
-    outputs = map(_sharpened, node.outputs, _settled_shapes(body, first, count, inner), repeat(inner))
+    results = _typed_like(node.outputs, [*first, *row])
+    outputs = map(_sharpened, results, _settled_shapes(body, first, count, inner), repeat(inner))
     return shaped_like(states, outputs), list(outputs)
 
 
@@ -279,10 +289,10 @@ def _settled_shapes(
     ]
 
 
-def _sharpened(value: Value, shape: Sequence[Size], inner: set[Symbol]) -> Tensor:
-    """`value` with those lengths of an equal shape that mean something outside the loop."""
-    lengths = [new if inner.isdisjoint(dims.symbols_of(new)) else old for new, old in zip(shape, value.shape)]
-    return reshape(Tensor(value), lengths)
+def _sharpened(x: Tensor, shape: Sequence[Size], inner: set[Symbol]) -> Tensor:
+    """`x` with those lengths of an equal shape that mean something outside the loop."""
+    lengths = [new if inner.isdisjoint(dims.symbols_of(new)) else old for new, old in zip(shape, x.shape)]
+    return reshape(x, lengths)
 
 
 def _depends_on(value: Value, symbol: Symbol) -> bool:

@@ -13,7 +13,17 @@ from onnxkiln.prims.indexing import Bound, Broadcast, Gather, Reshape, Scatter
 from onnxkiln.prims.kernels import Argsort, NonZero
 from onnxkiln.prims.loops import Iota
 from onnxkiln.tensor import symbolic, trace
-from onnxkiln.tensor.core import Tensor, aligned, apply, broadcast_shapes, cast, constant, same_dtype, widen
+from onnxkiln.tensor.core import (
+    Tensor,
+    aligned,
+    apply,
+    broadcast_shapes,
+    cast,
+    cast_lazily,
+    constant,
+    same_dtype,
+    widen,
+)
 from onnxkiln.tensor.shaping import along, broadcast_to, iota, move_axis, narrow, normal_axis, reshape
 from onnxkiln.tensor.trace import require
 
@@ -108,7 +118,7 @@ def scatter(x: Tensor, indices: Sequence[Tensor], updates: Tensor, combiner: str
         x, updates = widen(x), widen(updates)
         if dtype == BOOL:
             combiner = {"add": "max", "mul": "min"}.get(combiner, combiner)
-    return cast(apply(Scatter(x.shape, combiner), x, updates, *prepared), dtype)
+    return cast_lazily(apply(Scatter(x.shape, combiner), x, updates, *prepared), dtype)
 
 
 def argsort(x: Tensor, axis: int, *, descending: bool = False) -> Tensor:

@@ -6,7 +6,7 @@ from onnxkiln import dims, dtypes
 from onnxkiln.dims import Size
 from onnxkiln.errors import OperandError
 from onnxkiln.prims.kernels import Conv, ConvTranspose, MatMul, Product
-from onnxkiln.tensor.core import Tensor, aligned, apply, broadcast_shapes, cast, same_dtype, widen
+from onnxkiln.tensor.core import Tensor, aligned, apply, broadcast_shapes, cast_lazily, same_dtype, widen
 from onnxkiln.tensor.shaping import full, reshape, squeeze, unsqueeze, valid_shape, window_counts
 from onnxkiln.tensor.trace import require
 
@@ -79,4 +79,4 @@ def _product(prim: Product, a: Tensor, b: Tensor) -> Tensor:
         raise OperandError(f"cannot multiply tensors of {dtype}")
     if a.size == 0 or b.size == 0:
         return full(prim.shape, 0, dtype)
-    return cast(apply(prim, widen(a), widen(b)), dtype)
+    return cast_lazily(apply(prim, widen(a), widen(b)), dtype)

@@ -80,8 +80,8 @@ def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
         shape = valid_shape(shape)
     elif x.size == 0 or len(shape) > _MOST_AXES or any(dims.lt(size, 0) == 1 for size in shape):
         valid_shape(shape)
-    if (node := x.value.node) is not None and isinstance(node.prim, Reshape):
-        x = Tensor(node.inputs[0])
+    if (node := x.held.node) is not None and isinstance(node.prim, Reshape):
+        x = Tensor(node.inputs[0], x.dtype)
     return x if tuple(shape) == x.shape else apply(Reshape(tuple(shape)), x)
 
 
@@ -112,8 +112,8 @@ def along(vector: Tensor, axis: int, rank: int) -> Tensor:
 def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
     if sorted(order) != list(range(x.rank)):
         raise OperandError(f"{list(order)} is not a permutation of the axes of a tensor of rank {x.rank}")
-    if (node := x.value.node) is not None and isinstance(node.prim, Transpose):
-        x, order = Tensor(node.inputs[0]), [node.prim.order[axis] for axis in order]
+    if (node := x.held.node) is not None and isinstance(node.prim, Transpose):
+        x, order = Tensor(node.inputs[0], x.dtype), [node.prim.order[axis] for axis in order]
     if list(order) == list(range(x.rank)):
         return x
     return apply(Transpose(tuple(x.shape[axis] for axis in order), tuple(order)), x)
