@@ -72,23 +72,34 @@ def test_with_dot_products_bytes_of_full_range_stay_bytes(name, dtype, monkeypat
     check(proto, feeds, [(feeds["x"].astype(np.int32) - 9) @ w.astype(np.int32)])
 
 
-@pytest.mark.parametrize(
-    ("shape", "taps", "dynamic"),
-    [
-        ((2, 16, 13, 18), (3, 3), True),
-        ((1, 19, 16, 16), (3, 3), False),
-        ((1, 16, 7, 7), (3, 3), False),
-        ((1, 130, 70), (3,), False),
-        ((2, 130, 9, 1), (5, 1), True),
-    ],
+WINDOWS = pytest.mark.parametrize(
+    ("shape", "taps"), [((2, 16, 13, 18), (3, 3)), ((1, 130, 70), (3,)), ((1, 130, 70, 1), (5, 1))]
 )
-def test_winograd_convolution_matches_the_direct_sum(shape, taps, dynamic):
-    feeds, features = {"x": normal(*shape)}, shape[1] + 1
-    constants = {"w": normal(features, shape[1], *taps) * 0.1, "b": normal(features)}
-    nodes = [node("Conv", "x w b", "c", pads=[n // 2 for n in taps] * 2), node("Relu", "c")]
-    proto = model(nodes, feeds, constants=constants, shapes=symbolic(feeds) if dynamic else None)
-    assert any(isinstance(kernel, Gemm) and kernel.batches for kernel in kernels(proto))
-    check(proto, feeds, atol=1e-4)
+
+
+def convolution(x, w):
+    pads = [n // 2 for n in w.shape[2:]] * 2
+    return model([node("Conv", "x w", pads=pads)], {"x": x}, constants={"w": w}, shapes=symbolic({"x": x}))
+
+
+@WINDOWS
+@pytest.mark.parametrize("outlier", [-9999, 1e30, np.inf, np.nan])
+def test_an_output_of_a_convolution_depends_on_its_own_window_alone(shape, taps, outlier):
+    x, w = normal(*shape), normal(shape[1], shape[1], *taps)
+    x[:, :, 1:7] = 0
+    session = onnxkiln.InferenceSession(convolution(x, w), engine="native")
+    (clean,) = session.run(None, {"x": x})
+    assert not clean[:, :, 3:5].any()
+    x[0, 3, 7] = outlier
+    (spoilt,) = session.run(None, {"x": x})
+    unseen = abs(np.arange(shape[2]) - 7) > taps[0] // 2
+    assert spoilt[:, :, unseen].tobytes() == clean[:, :, unseen].tobytes()
+
+
+@WINDOWS
+def test_a_filter_of_whole_numbers_on_whole_numbers_is_exact(shape, taps):
+    x, w = np.rint(normal(*shape) * 50), np.rint(normal(shape[1], shape[1], *taps) * 2)
+    check(convolution(x, w), {"x": x}, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -4,7 +4,7 @@ import numpy as np
 
 from onnxkiln import dims
 from onnxkiln.compiler.contraction import Contract
-from onnxkiln.compiler.expr import Apply, Const, Element, Expr, Fold, Position, Store, Together
+from onnxkiln.compiler.expr import Apply, Const, Element, Expr, Fold, Position, Store
 from onnxkiln.compiler.fusion import Job, operand_indices
 from onnxkiln.compiler.indices import (
     Index,
@@ -12,7 +12,6 @@ from onnxkiln.compiler.indices import (
     broadcast_index,
     is_bijection,
     linear,
-    nest,
     result_index,
     source_index,
     stride,
@@ -22,11 +21,10 @@ from onnxkiln.compiler.loops import merged, tidied
 from onnxkiln.compiler.placement import Placement
 from onnxkiln.compiler.program import Depth, Gemm, Nest, Pointer
 from onnxkiln.compiler.storage import Home, Storage
-from onnxkiln.compiler.winograd import Mix, combination
 from onnxkiln.dims import Size, Symbol
 from onnxkiln.dtypes import INT64, Array
 from onnxkiln.prims.control import FromSizes
-from onnxkiln.prims.graph import Node, Value, numbers
+from onnxkiln.prims.graph import Node, Value
 from onnxkiln.prims.indexing import Gather, Scatter, View
 from onnxkiln.prims.loops import Bitcast, Cast, Iota, Map, Reduce
 
@@ -43,31 +41,6 @@ def nest_of(job: Job, placement: Placement) -> Nest:
     target = composer.looked_up(x, job.home, (), found, inner)
     body = Store(x.dtype, (target, composer.value(updates, job.index)), job.scatter.prim.combiner)
     return Nest(*merged(job.loops, body), composer.origins, ordered=True)
-
-
-def mix_of(job: Job, source: Home, placement: Placement) -> Nest:
-    node = job.product[0]
-    assert isinstance(node.prim, Mix)
-    (x,), matrices = node.inputs, node.prim.matrices
-    mixed = range(len(x.shape) - 1 - len(matrices), len(x.shape) - 1)
-    loops, index = nest(x.shape, [axis for axis in range(len(x.shape)) if axis not in mixed])
-
-    def at(point: tuple[int, ...]) -> Index:
-        return (*index[: mixed.start], *point, index[-1])
-
-    shape = list(numbers(x.shape[mixed.start : -1]))
-    block: dict[tuple[int, ...], Expr] = {
-        point: Element(x.dtype, (), source.storage, source.address(at(point))) for point in np.ndindex(*shape)
-    }
-    for axis, matrix in enumerate(matrices):
-        length, shape[axis] = shape[axis], len(matrix)
-        block = {
-            p: combination(matrix[p[axis]], [block[*p[:axis], i, *p[axis + 1 :]] for i in range(length)])
-            for p in np.ndindex(*shape)
-        }
-    composer = _Composer(placement, node.origin)
-    stores = tuple(composer.epilogue(job, at(point), result) for point, result in block.items())
-    return Nest(loops, Together(x.dtype, stores), composer.origins)
 
 
 def is_walkable(product: Node, home: Home) -> bool:

@@ -1,8 +1,8 @@
 """Run a chain of kernels one block of rows at a time, so that what passes between them stays in the cache.
 
 A chain starts at a product and takes in every reader that needs only the same rows. This one rule fuses
-attention, whose scores then exist for one block of one head; a convolution with the pooling after it;
-Winograd's three steps; and the layers of a perceptron. No element is computed twice, or differently.
+attention, whose scores then exist for one block of one head; a convolution with the pooling after it; and the
+layers of a perceptron. No element is computed twice, or differently.
 """
 
 import heapq
@@ -17,7 +17,6 @@ from onnxkiln.compiler.contraction import Contract
 from onnxkiln.compiler.indices import typical
 from onnxkiln.compiler.layout import Layouts
 from onnxkiln.compiler.parts import Blockwise, Narrowed, Part, Span
-from onnxkiln.compiler.winograd import Mix
 from onnxkiln.dims import Size, Symbol
 from onnxkiln.prims.graph import Block, Node, Value
 from onnxkiln.prims.indexing import Slice, View, Windows
@@ -84,7 +83,7 @@ class _Chain:
     @property
     def widest(self) -> Size:
         """The bytes of the largest value that is written."""
-        made = (node.outputs[0] for node in self.links if isinstance(node.prim, Contract | Mix))
+        made = (node.outputs[0] for node in self.links if isinstance(node.prim, Contract))
         return max((value.nbytes for value in made), key=typical)
 
     def as_node(self, order: list[int]) -> Node:
@@ -132,7 +131,7 @@ class _Finder:
     def chains(self, block: Block) -> Iterator[_Chain]:
         for node in block.nodes:
             if (
-                isinstance(node.prim, Contract | Mix)
+                isinstance(node.prim, Contract)
                 and node not in self._taken
                 and 0 not in node.outputs[0].shape
                 and (chain := self._from(node))
@@ -168,7 +167,7 @@ class _Finder:
             for time in self._readers[node.outputs[0]]:
                 heapq.heappush(waiting, time)
         chain = _Chain(grid, dict(list(links.items())[:closed]))
-        products = sum(isinstance(node.prim, Contract | Mix) for node in chain.links)
+        products = sum(isinstance(node.prim, Contract) for node in chain.links)
         return chain if products > 1 or chain.pools else None
 
     def _link(self, first: Node, node: Node, known: dict[Value, Part]) -> Narrowed | None:
@@ -186,19 +185,18 @@ class _Finder:
 
 
 def _has_weights(node: Node) -> bool:
-    return isinstance(node.prim, Mix) or node.inputs[1].data is not None
+    return node.inputs[1].data is not None
 
 
 def _row_axes(first: Node) -> int:
     """How many of the leading axes can be cut."""
-    return len(first.outputs[0].shape) - 1 - (len(first.prim.matrices) if isinstance(first.prim, Mix) else 0)
+    return len(first.outputs[0].shape) - 1
 
 
 def _rows(node: Node) -> int:
     """Roughly, the rows that share one right operand."""
     shape = node.outputs[0].shape[: _row_axes(node)]
-    shared = node.inputs[1].shape if isinstance(node.prim, Contract) else (1,) * len(shape)
-    return typical(dims.product(length for length, own in zip(shape, shared) if own == 1))
+    return typical(dims.product(length for length, own in zip(shape, node.inputs[1].shape) if own == 1))
 
 
 def _suits(first: Node, product: Node) -> bool:
@@ -209,8 +207,7 @@ def _suits(first: Node, product: Node) -> bool:
 def _grid(first: Node, rows: Size, *, pools: bool) -> _Grid:
     """Blocks of about so many rows, taken from the innermost axes first."""
     grid, shape = _Grid(), first.outputs[0].shape
-    is_product = isinstance(first.prim, Contract)
-    batched = [axis for axis in range(_row_axes(first)) if is_product and first.inputs[1].shape[axis] != 1]
+    batched = [axis for axis in range(_row_axes(first)) if first.inputs[1].shape[axis] != 1]
     shared = [axis for axis in range(_row_axes(first)) if axis not in batched and shape[axis] != 1]
     if not _has_weights(first):  # attention: a block has one head's keys, and all the heads that share them
         shared = shared[-1:]
@@ -218,7 +215,7 @@ def _grid(first: Node, rows: Size, *, pools: bool) -> _Grid:
             grid.cut(axis, shape[axis], 1)
     inner: Size = 1
     for axis in reversed(shared):
-        unit = _TILE_ROWS if axis == shared[-1] else 2 if pools and is_product and axis > 0 else 1
+        unit = _TILE_ROWS if axis == shared[-1] else 2 if pools and axis > 0 else 1
         step = _step(shape[axis], dims.maximum(rows // inner, 1), unit)
         grid.cut(axis, shape[axis], step)
         inner *= dims.minimum(step, shape[axis]) if axis in grid.part else shape[axis]

@@ -6,7 +6,6 @@ from typing import NamedTuple, TypeAlias
 from onnxkiln import dims
 from onnxkiln.compiler.contraction import Contract
 from onnxkiln.compiler.indices import Local, linear, matching_runs, unravel
-from onnxkiln.compiler.winograd import Mix
 from onnxkiln.dims import Shape, Size, Symbol
 from onnxkiln.prims.graph import Node, Prim
 from onnxkiln.prims.indexing import Move, Reshape, Slice, Transpose, Windows
@@ -55,10 +54,9 @@ def corner_of(part: Part, whole: Shape) -> Shape:
 
 
 def opened(node: Node, result: Part) -> Narrowed:
-    """For a `Contract` or a `Mix` whose operands are there in whole."""
-    if isinstance(node.prim, Contract):
-        return _product(node, node.prim, {}, result)
-    return Narrowed(node.prim, [result], result)
+    """For a `Contract` whose operands are there in whole."""
+    assert isinstance(node.prim, Contract)
+    return _product(node, node.prim, {}, result)
 
 
 def followed(node: Node, position: int, part: Part) -> Narrowed | None:
@@ -82,8 +80,6 @@ def _moved(prim: Prim, source: Shape, shape: Shape, part: Part) -> Part | None:
     match prim:
         case Map() | Cast() | Bitcast():
             return {axis + len(shape) - len(source): span for axis, span in part.items()}
-        case Mix(matrices) if max(part) < len(source) - 1 - len(matrices):
-            return part
         case Reduce(_, axes) if part.keys().isdisjoint(axes):
             return {axis - sum(gone < axis for gone in axes): span for axis, span in part.items()}
         case Transpose(_, order):

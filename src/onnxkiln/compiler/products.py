@@ -4,13 +4,13 @@ import numpy as np
 
 from onnxkiln import dims, dtypes
 from onnxkiln import tensor as tn
-from onnxkiln.compiler import integers, subnormals, winograd
+from onnxkiln.compiler import integers, subnormals
 from onnxkiln.compiler.contraction import contract, variables
 from onnxkiln.compiler.transposed import conv_transpose
 from onnxkiln.dims import Shape
-from onnxkiln.dtypes import BOOL, FLOAT64, INT64
+from onnxkiln.dtypes import BOOL, INT64
 from onnxkiln.prims.graph import Block, Node
-from onnxkiln.prims.indexing import Reshape, Windows
+from onnxkiln.prims.indexing import Reshape
 from onnxkiln.prims.kernels import Conv, ConvTranspose, MatMul, Product
 from onnxkiln.prims.loops import Cast, Map
 from onnxkiln.target import Target
@@ -52,10 +52,7 @@ def _lowered(prim: Product, a: Tensor, b: Tensor, target: Target) -> Tensor:
         a, b = integers.narrowed(a, b, depth)
     if isinstance(prim, ConvTranspose):
         return conv_transpose(prim, a, b, target)
-    if not isinstance(prim, Conv):
-        return _matmul(prim.shape, a, b, target)
-    transforms = winograd.transforms_for(prim, b.value)
-    return _conv(prim, a, b, target) if transforms is None else _by_tiles(prim, a, b, transforms, target)
+    return _conv(prim, a, b, target) if isinstance(prim, Conv) else _matmul(prim.shape, a, b, target)
 
 
 def _matmul(shape: Shape, a: Tensor, b: Tensor, target: Target) -> Tensor:
@@ -86,31 +83,6 @@ def _depthwise(prim: Conv, x: Tensor, w: Tensor) -> Tensor:
     w = tn.reshape(tn.move_axis(w, 0, -1), [*taps, prim.groups, features // prim.groups])
     sums = tn.reduce_sum(patches * w, range(1 + rank, 1 + 2 * rank))
     return tn.move_axis(tn.reshape(sums, [batch, *positions, features]), -1, 1)
-
-
-def _by_tiles(
-    prim: Conv, x: Tensor, w: Tensor, transforms: list[winograd.Transforms], target: Target
-) -> Tensor:
-    (batch, features, *positions), rank = prim.shape, len(transforms)
-    steps, spans = [len(t.outputs) for t in transforms], [len(t.inputs) for t in transforms]
-    tiles = [dims.ceil_div(n, step) for n, step in zip(positions, steps)]
-    x = tn.pad(x, [(0, -n % step) for n, step in zip(positions, steps)])
-    x = Tensor(trace.apply(Windows((*x.shape[:2], *tiles, *spans), tuple(steps), (1,) * rank), x.value))
-    x = Tensor(trace.apply(winograd.Mix(tuple(t.inputs for t in transforms)), tn.move_axis(x, 1, -1).value))
-
-    w = tn.cast(w, FLOAT64)
-    for t in transforms:  # each turns the first axis of taps into the last axis of points
-        w = tn.matmul(tn.move_axis(w, 2, -1), tn.constant(np.transpose(t.weights), FLOAT64))
-    w = tn.unsqueeze(tn.transpose(tn.cast(w, x.dtype), [*range(2, 2 + rank), 1, 0]), *range(1 + rank))
-    axes, (k,) = variables("x", x.shape[:-1]), variables("k", x.shape[-1:])
-    y = contract(target, x, w, axes, (k,), [*(axis.dim for axis in axes), k.dim])
-
-    y = Tensor(trace.apply(winograd.Mix(tuple(t.outputs for t in transforms)), y.value))
-    y = tn.transpose(y, [0, *(axis + side for axis in range(1, 1 + rank) for side in (0, rank)), y.rank - 1])
-    y = tn.reshape(y, [batch, *(count * step for count, step in zip(tiles, steps)), features])
-    for axis, length in enumerate(positions, 1):
-        y = tn.narrow(y, axis, 0, length)
-    return tn.move_axis(y, -1, 1)
 
 
 def _selected_rows(a: Tensor, b: Tensor) -> Tensor | None:

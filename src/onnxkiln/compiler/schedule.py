@@ -34,7 +34,6 @@ from onnxkiln.compiler.program import (
 )
 from onnxkiln.compiler.routines import ROUTINES, Operands
 from onnxkiln.compiler.storage import Home, Storage
-from onnxkiln.compiler.winograd import Mix
 from onnxkiln.dims import Shape, Size, Symbol
 from onnxkiln.prims.control import Check, Guard, If, Loop, Read, assumes
 from onnxkiln.prims.graph import Block, Node, Value
@@ -126,9 +125,6 @@ class _Scheduler:
                 return self._blockwise(node, prim)
             case Contract():
                 return self._product(node)
-            case Mix():
-                tiles = self._placement.locate(node.inputs[0])
-                return self._with_epilogue(node, lambda job: bodies.mix_of(job, tiles, self._placement))
         if isinstance(prim, FUSIBLE) and self._fusion.absorb(node):
             return []
         home = self._placement.locate(node.outputs[0])
