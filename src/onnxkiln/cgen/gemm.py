@@ -18,12 +18,15 @@ from onnxkiln.compiler.expr import rewritten
 from onnxkiln.compiler.indices import Local, typical
 from onnxkiln.compiler.program import Gemm
 from onnxkiln.dims import Size
+from onnxkiln.prims.scalars import is_long_sum
 from onnxkiln.target import Target
 
 _BLOCK_ROWS = 48
 _SPARE_ROWS = 11
 """The last block takes this many more rows, rather than have the weights read again for so few."""
 _BLOCK_VECTORS = 8
+_SUMS_BYTES = 26 << 10
+"""A kernel may take 32 KiB of the stack in all."""
 _CACHED_BYTES = 1 << 18
 """Larger weights are not expected to be in the second-level cache."""
 _FEW_COLUMNS = 1024
@@ -47,11 +50,12 @@ def render(gemm: Gemm, target: Target, use: Callable[[Tile], str]) -> Rendered:
     out, size, emitter = function.out, function.size, Emitter(function, target)
     rows, columns, lanes = gemm.row.extent, gemm.column.extent, target.lanes(gemm.sums.dtype)
     pitch = _block_columns(gemm, lanes)
-    row_block = Local("row_block", dims.maximum(dims.ceil_div(rows - _SPARE_ROWS, _BLOCK_ROWS), 1))
+    spare = min(_SPARE_ROWS, _SUMS_BYTES // (pitch * gemm.sums.dtype.itemsize) - _BLOCK_ROWS)
+    row_block = Local("row_block", dims.maximum(dims.ceil_div(rows - spare, _BLOCK_ROWS), 1))
     column_block = Local("column_block", dims.ceil_div(columns, pitch))
     top = 0 if row_block.extent == 1 else row_block.dim * _BLOCK_ROWS
     left = 0 if column_block.extent == 1 else column_block.dim * pitch
-    most_rows = int(min(dims.bounds(rows)[1], _BLOCK_ROWS + _SPARE_ROWS))
+    most_rows = int(min(dims.bounds(rows)[1], _BLOCK_ROWS + spare))
     # Products with weights of their own, such as phases, read and write neighbouring memory for one row.
     tasks = [row_block, *gemm.batches] if gemm.b.storage.kind == "weight" else [*gemm.batches, row_block]
     tasks.append(column_block)
@@ -96,7 +100,8 @@ def _multiply(
     vectors, (*outer, inner) = width // lanes, gemm.depths
     run = inner.count if isinstance(inner.count, int) and inner.count <= 9 else None
     strided = inner.a_stride != result.itemsize // operand.itemsize
-    base = Tile(operand, result, lanes, 1, vectors, 1, pitch, len(outer), run, strided, prefetches=False)
+    long = is_long_sum(result, dims.bounds(gemm.panel_size // width)[1])
+    base = Tile(operand, result, lanes, 1, vectors, 1, pitch, len(outer), run, strided, False, long)
     loops = ", ".join(f"{{{size(d.count)}, {size(d.a_stride)}, {size(d.b_stride)}}}" for d in gemm.depths)
     out.line(f"const kiln_depths depths = {{{size(gemm.panel_size)}, (const kiln_depth[]){{{loops}}}}};")
     start = gemm.b.offset + left // width * gemm.panel_size

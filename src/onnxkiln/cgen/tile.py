@@ -1,9 +1,11 @@
 """The GEMM microkernel: sums held in registers while the depth goes by."""
 
+import itertools
 from dataclasses import dataclass
 
 from onnxkiln.cgen.writer import Writer, c_type
 from onnxkiln.dtypes import DType, suffix
+from onnxkiln.prims.scalars import LONGEST_PLAIN_SUM
 
 
 @dataclass(frozen=True)
@@ -28,13 +30,16 @@ class Tile:
     strided: bool
     prefetches: bool
     """Whether it fetches the next panel from memory meanwhile, evenly over all its tiles."""
+    in_blocks: bool
+    """Whether the depth may be so long that the sums are set aside, in the result, after each block."""
 
     @property
     def name(self) -> str:
         width = self.vectors * self.lanes
         parts = ["tile", suffix(self.operand), f"{self.rows}x{self.panels * width}", f"panel{width}"]
         parts += [f"pitch{self.pitch}", f"depth{self.outer_loops + 1}", *[f"run{self.run}"] * bool(self.run)]
-        return "_".join([*parts, *["strided"] * self.strided, *["prefetching"] * self.prefetches])
+        traits = {"strided": self.strided, "prefetching": self.prefetches, "blocks": self.in_blocks}
+        return "_".join([*parts, *(trait for trait, holds in traits.items() if holds)])
 
     @property
     def _step(self) -> int:
@@ -61,13 +66,21 @@ class Tile:
                 for r in range(self.rows):
                     out.line(f"kiln_{self._vector} {', '.join(f'c{r}_{c} = {{0}}' for c in columns)};")
                 out.line(f"const {operand} {', '.join(f'*a{r} = a[{r}]' for r in range(self.rows))};")
+                if self.in_blocks:
+                    out.line(f"int64_t room = {LONGEST_PLAIN_SUM}, blocks = 0;")
                 self._sum(out, 0, "0", "b")
-                for r in range(self.rows):
-                    for c in columns:
-                        out.line(
-                            f"kiln_store_{self._vector}(sums + {r * self.pitch + c * self.lanes}, c{r}_{c});"
-                        )
+                if self.in_blocks:
+                    with out.block("if (blocks)"):
+                        for total, place in self._totals():
+                            out.line(f"{total} += kiln_load_{self._vector}({place});")
+                for total, place in self._totals():
+                    out.line(f"kiln_store_{self._vector}({place}, {total});")
         return str(out)
+
+    def _totals(self) -> list[tuple[str, str]]:
+        """Each register of sums, and its address in the result."""
+        cells = itertools.product(range(self.rows), range(self.panels * self.vectors))
+        return [(f"c{r}_{c}", f"sums + {r * self.pitch + c * self.lanes}") for r, c in cells]
 
     def _sum(self, out: Writer, level: int, a_start: str, b_start: str) -> None:
         loop = f"d->loop[{level}]"
@@ -77,10 +90,34 @@ class Tile:
             return
         out.line(f"const {c_type(self.operand)} *w = {b_start};")
         out.line(f"int64_t at = {a_start};")
+        count = self.run or f"{loop}.count"
+        if not self.in_blocks:
+            self._innermost(out, count)
+        elif self.run:
+            self._end_full_block(out)
+            out.line(f"room -= {count};")
+            self._innermost(out, count)
+        else:
+            with out.block(f"for (int64_t left = {count}, steps; left > 0; left -= steps, room -= steps)"):
+                self._end_full_block(out)
+                out.line("steps = kiln_min(left, room);")
+                self._innermost(out, "steps")
+
+    def _end_full_block(self, out: Writer) -> None:
+        with out.block("if (KILN_RARELY(room <= 0))"):
+            with out.block("if (!blocks++)"):
+                for r in range(self.rows):
+                    width = self.panels * self.vectors * self.lanes
+                    out.line(f"memset(sums + {r * self.pitch}, 0, {width} * sizeof *sums);")
+            for total, place in self._totals():
+                out.line(f"{total} = kiln_set_aside_{self._vector}({place}, {total});")
+            out.line(f"room = {LONGEST_PLAIN_SUM};")
+
+    def _innermost(self, out: Writer, count: int | str) -> None:
+        a_step = f"d->loop[{self.outer_loops}].a" if self.strided else self._step
+        advance = f"at += {a_step}, w += {self.vectors * self.lanes * self._step}"
         out.line(f"KILN_UNROLL({self.run or (4 if self.rows * self.vectors >= 8 else 2)})")
-        a_step, b_step = f"{loop}.a" if self.strided else self._step, self.vectors * self.lanes * self._step
-        advance = f"at += {a_step}, w += {b_step}"
-        with out.block(f"for (int64_t k = {self.run or f'{loop}.count'}; k > 0; k--, {advance})"):
+        with out.block(f"for (int64_t k = {count}; k > 0; k--, {advance})"):
             if self.prefetches:
                 out.line("__builtin_prefetch((const void *)ahead, 0, 2), ahead += pace;")
             self._multiply(out)

@@ -7,9 +7,6 @@ from onnxkiln.compiler.expr import Const, Fold
 from onnxkiln.dtypes import suffix
 from onnxkiln.prims import scalars
 
-_LONGEST_SUM = 512
-"""After this many terms a partial sum is set aside, so that rounding errors do not pile up."""
-
 
 class Total:
     def __init__(self, out: Writer, fold: Fold, *, in_vectors: bool) -> None:
@@ -22,7 +19,7 @@ class Total:
         self._kind = kind
         out.line(f"{kind} {self._name} = {self.identity};")
         terms = dims.bounds(dims.product(loop.extent for loop in fold.loops))[1]
-        self._is_long = fold.op == "add" and operations.is_real(dtype) and terms > 4 * _LONGEST_SUM
+        self._is_long = fold.op == "add" and scalars.is_long_sum(dtype, terms)
         if self._is_long:
             out.line(f"{kind} {self._name}_aside = {self.identity};")
             out.line(f"int {self._name}_terms = 0;")
@@ -44,8 +41,9 @@ class Total:
         name = self._name
         self._out.line(f"{name} = {text};")
         if self._is_long:
-            with self._out.block(f"if (KILN_RARELY(++{name}_terms == {_LONGEST_SUM}))"):
-                self._out.line(f"{name}_aside += {name}, {name} = {self.identity}, {name}_terms = 0;")
+            with self._out.block(f"if (KILN_RARELY(++{name}_terms == {scalars.LONGEST_PLAIN_SUM}))"):
+                kind = f"{'v' if self.in_vectors else ''}{suffix(self.fold.dtype)}"
+                self._out.line(f"{name} = kiln_set_aside_{kind}(&{name}_aside, {name}), {name}_terms = 0;")
 
     def finish(self) -> str:
         if self._is_long:

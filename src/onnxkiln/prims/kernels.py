@@ -8,9 +8,22 @@ from typing import ClassVar
 import numpy as np
 
 from onnxkiln.dims import Shape, Symbol
-from onnxkiln.dtypes import INT64, UINT64, Array
+from onnxkiln.dtypes import FLOAT64, INT64, UINT64, Array
 from onnxkiln.prims.graph import Fact, Prim, Value, numbers
 from onnxkiln.prims.indexing import Windows
+from onnxkiln.prims.scalars import LONGEST_PLAIN_SUM, is_long_sum, sum_type
+
+
+def _matmul(a: Array, b: Array) -> Array:
+    """`a @ b`, with a long depth summed in blocks. BLAS libraries leave much of it to one running total."""
+    depth, block = a.shape[-1], 2 * LONGEST_PLAIN_SUM
+    if not is_long_sum(a.dtype, depth):
+        return np.asarray(a @ b)
+    parts = (a[..., k : k + block] @ b[..., k : k + block, :] for k in range(0, depth, block))
+    total = next(parts).astype(FLOAT64)
+    for part in parts:
+        total += part
+    return np.asarray(total, a.dtype)
 
 
 @dataclass(frozen=True)
@@ -31,8 +44,8 @@ class MatMul(Product):
         a, b = inputs
         if math.prod(b.shape[:-2]) == 1:  # one large product beats many small ones
             rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
-            return np.asarray(rows @ b.reshape(b.shape[-2:])).reshape(numbers(self.shape))
-        return np.asarray(a @ b)
+            return _matmul(rows, b.reshape(b.shape[-2:])).reshape(numbers(self.shape))
+        return _matmul(a, b)
 
 
 @dataclass(frozen=True)
@@ -50,8 +63,8 @@ class Conv(Product):
         depth = math.prod(w.shape[1:])
         columns = np.moveaxis(windows, range(-rank, 0), range(2, 2 + rank))
         columns = columns.reshape(batch, self.groups, depth, math.prod(positions))
-        result = w.reshape(self.groups, features // self.groups, depth) @ columns
-        return np.asarray(result).reshape(batch, features, *positions)
+        result = _matmul(w.reshape(self.groups, features // self.groups, depth), columns)
+        return result.reshape(batch, features, *positions)
 
 
 @dataclass(frozen=True)
@@ -71,7 +84,7 @@ class ConvTranspose(Product):
         (batch, channels, *lengths), shape = x.shape, numbers(self.shape)
         rows = x.reshape(batch, self.groups, channels // self.groups, math.prod(lengths))
         w = w.reshape(self.groups, channels // self.groups, *w.shape[1:])
-        result = np.zeros(shape, x.dtype)
+        result = np.zeros(shape, sum_type(x.dtype, math.prod(w.shape[3:])))
         for tap in np.ndindex(w.shape[3:]):
             sources, targets = [slice(None)] * 2, [slice(None)] * 2
             for t, n, total, stride, dilation, crop in zip(
@@ -82,7 +95,7 @@ class ConvTranspose(Product):
                 count = max(min(n, -((offset - total) // stride)) - first, 0)
                 sources.append(slice(first, first + count))
                 targets.append(slice(first * stride + offset, (first + count) * stride + offset, stride))
-            part = (w[:, :, :, *tap].swapaxes(1, 2) @ rows).reshape(batch, shape[1], *lengths)
+            part = _matmul(w[:, :, :, *tap].swapaxes(1, 2), rows).reshape(batch, shape[1], *lengths)
             result[tuple(targets)] += part[tuple(sources)]
         return result
 

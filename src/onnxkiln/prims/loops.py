@@ -82,7 +82,7 @@ class Reduce(Prim):
 
 @dataclass(frozen=True)
 class Cumulate(Prim):
-    """Running results along the last axis."""
+    """Running results along the last axis. For floats the running result is kept in float64."""
 
     op: str
 
@@ -90,4 +90,5 @@ class Cumulate(Prim):
         return inputs[0].dtype, inputs[0].shape
 
     def compute(self, *inputs: Array) -> Array:
-        return scalars.COMBINERS[self.op].accumulate(inputs[0], -1, inputs[0].dtype)
+        (x,) = inputs
+        return scalars.COMBINERS[self.op].accumulate(x, -1, FLOAT64 if x.dtype.kind == "f" else x.dtype)

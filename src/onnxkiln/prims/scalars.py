@@ -79,6 +79,20 @@ SCALARS: dict[str, Scalar] = {
 COMBINERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
 
 
+LONGEST_PLAIN_SUM = 512
+"""A sum of floats goes in blocks of this many terms, so that its error does not grow with its length."""
+
+
+def is_long_sum(dtype: DType, terms: float) -> bool:
+    """Whether one running total of this type would drift. Up to two blocks, it is as good as they are."""
+    return dtype.kind == "f" and terms > 2 * LONGEST_PLAIN_SUM
+
+
+def sum_type(dtype: DType, terms: float) -> DType:
+    """The type for a running total that cannot be taken in blocks."""
+    return dtypes.FLOAT64 if is_long_sum(dtype, terms) else dtype
+
+
 def identity(combiner: str, dtype: DType) -> float:
     """What reducing no elements gives."""
     lowest, highest = (-math.inf, math.inf) if dtypes.is_float(dtype) else dtypes.limits(dtype)

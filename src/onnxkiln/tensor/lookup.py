@@ -12,6 +12,7 @@ from onnxkiln.prims.control import Check
 from onnxkiln.prims.indexing import Bound, Broadcast, Gather, Reshape, Scatter
 from onnxkiln.prims.kernels import Argsort, NonZero
 from onnxkiln.prims.loops import Iota
+from onnxkiln.prims.scalars import sum_type
 from onnxkiln.tensor import symbolic, trace
 from onnxkiln.tensor.core import (
     Tensor,
@@ -116,6 +117,9 @@ def scatter(x: Tensor, indices: Sequence[Tensor], updates: Tensor, combiner: str
         return x
     if combiner is not None:
         x, updates = widen(x), widen(updates)
+        if combiner == "add":  # every update may fall on one element
+            total = sum_type(x.dtype, dims.bounds(dims.product(shape))[1])
+            x, updates = cast(x, total), cast(updates, total)
         if dtype == BOOL:
             combiner = {"add": "max", "mul": "min"}.get(combiner, combiner)
     return cast_lazily(apply(Scatter(x.shape, combiner), x, updates, *prepared), dtype)

@@ -24,21 +24,21 @@ KILN_KERNEL(kiln_nonzero) {
   *report = found;
 }
 
-/* W is the type that sums and products wrap around in. A task is a row. */
+/* W is the type of a running result: one that wraps around, or one that does not drift. A task is a row. */
 #define KILN_ROW_ROUTINES(S, T, W)                                                                  \
   KILN_KERNEL(kiln_cumulate_##S) {                                                                  \
     const int64_t length = arg[2].i, combiner = arg[3].i; /* add, mul, min, max */                  \
     for (int64_t row = first; row < last && length > 0; row++) {                                    \
       T *out = (T *)arg[0].p + row * length;                                                        \
       const T *in = (const T *)arg[1].p + row * length;                                             \
-      T total = out[0] = in[0];                                                                     \
+      W total = (W)(out[0] = in[0]);                                                                \
       for (int64_t i = 1; i < length; i++) {                                                        \
         const T x = in[i];                                                                          \
         if (combiner < 2)                                                                           \
-          total = combiner == 0 ? (T)((W)total + (W)x) : (T)((W)total * (W)x);                      \
-        else if (x != x || (combiner == 2 ? x < total : x > total))                                 \
-          total = x;                                                                                \
-        out[i] = total;                                                                             \
+          total = combiner == 0 ? total + (W)x : total * (W)x;                                      \
+        else if (x != x || (combiner == 2 ? x < (T)total : x > (T)total))                           \
+          total = (W)x;                                                                             \
+        out[i] = (T)total;                                                                          \
       }                                                                                             \
     }                                                                                               \
   }                                                                                                 \
@@ -69,7 +69,7 @@ KILN_KERNEL(kiln_nonzero) {
       if (from != out) memcpy(out, from, (size_t)length * sizeof *out);                             \
     }                                                                                               \
   }
-KILN_ROW_ROUTINES(f32, float, float)
+KILN_ROW_ROUTINES(f32, float, double)
 KILN_ROW_ROUTINES(f64, double, double)
 KILN_ROW_ROUTINES(i8, int8_t, uint32_t)
 KILN_ROW_ROUTINES(u8, uint8_t, uint32_t)

@@ -91,6 +91,21 @@ KILN_INLINE kiln_vu64 kiln_fma_vu64(kiln_vu64 a, kiln_vu64 b, kiln_vu64 c) { ret
 KILN_REAL_VECTORS(f32, float, f)
 KILN_REAL_VECTORS(f64, double, )
 
+/* One block of a long sum is complete: add it to the total that is set aside. The result is what that
+   addition rounded away, which the next block starts from (Kahan's summation), or 0 if the total is not finite. */
+#define KILN_SET_ASIDE(S, T)                                                          \
+  KILN_INLINE T kiln_set_aside_##S(T *total, T block) {                               \
+    const T before = *total, after = *total = before + block;                         \
+    return after - after == 0 ? block - (after - before) : 0;                         \
+  }                                                                                   \
+  KILN_INLINE kiln_v##S kiln_set_aside_v##S(void *total, kiln_v##S block) {           \
+    const kiln_v##S before = kiln_load_v##S(total), after = before + block;           \
+    kiln_store_v##S(total, after);                                                    \
+    return (kiln_v##S)((after - after == 0) & (kiln_m##S)(block - (after - before))); \
+  }
+KILN_SET_ASIDE(f32, float)
+KILN_SET_ASIDE(f64, double)
+
 /* A partial load or store touches no memory past `count` elements. A load leaves the other lanes 0. */
 #ifdef KILN_AVX512
 KILN_INLINE uint16_t kiln_first_bits(int64_t count) {
