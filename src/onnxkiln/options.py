@@ -3,19 +3,16 @@
 import copy
 import os
 import warnings
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from enum import IntEnum
 from numbers import Integral
-from pathlib import Path
 from typing import Any, TypeAlias
 
+from onnxkiln import cgroups
 from onnxkiln.errors import InputError
 
 Override: TypeAlias = tuple[str, str, int]
 """A field of ONNX's dimensions, the text to find there, and the length that those which are free then get."""
-
-_CGROUP = Path("/sys/fs/cgroup")
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -132,18 +129,11 @@ def thread_count(options: SessionOptions | None) -> int:
 def memory_limit(options: SessionOptions) -> int:
     if options.memory_limit:
         return options.memory_limit
-    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else 2**62]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # cgroups 2 and 1
-        with suppress(OSError, ValueError):
-            sizes.append(int((_CGROUP / name).read_text()))
-    return min(sizes)
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else 2**62
+    return min([installed, *cgroups.memory_limits()])
 
 
 def usable_cores() -> int:
-    """Those that the process may run on, and no more than its container's quota pays for."""
+    """Those that the process may run on, and no more than its control groups' quotas pay for."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroups 2 and 1
-        with suppress(OSError, ValueError):  # no such file, or the quota is "max"
-            quota, period = map(int, " ".join((_CGROUP / name).read_text() for name in names).split())
-            return min(cores, -(-quota // period)) if quota > 0 else cores
-    return cores
+    return min([cores, *cgroups.core_limits()])
