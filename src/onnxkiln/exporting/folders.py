@@ -12,6 +12,7 @@ from importlib import resources
 from pathlib import Path
 
 from onnxkiln.errors import InputError
+from onnxkiln.writing import copy_permissions
 
 _CMAKE = "CMakeLists.txt"
 _AT_RISK = (".c", ".h", ".hpp", ".npz", ".py")
@@ -29,6 +30,7 @@ def write(folder: Path, files: Mapping[str, bytes], *, cmake: bool) -> list[Path
                 if (folder / name).is_dir():
                     raise IsADirectoryError(errno.EISDIR, f"{name} is a folder")
                 Path(scratch, name).write_bytes(contents)
+                copy_permissions(folder / name, Path(scratch, name))
             for path in [folder / name for name in wanted if _is_the_user_s(folder / name)]:
                 _set_aside(path)
             for name in wanted:
