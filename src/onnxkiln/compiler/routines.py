@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from onnxkiln import dims
 from onnxkiln.compiler import trees
-from onnxkiln.compiler.program import Draw, Fetch, Pointer, Routine, Step, Verify
+from onnxkiln.compiler.program import THREADS, Draw, Fetch, Pointer, Routine, Step, Verify
 from onnxkiln.compiler.storage import Storage
-from onnxkiln.dims import Symbol
-from onnxkiln.dtypes import INT64, suffix
+from onnxkiln.dims import Size, Symbol
+from onnxkiln.dtypes import INT64, UINT64, suffix
 from onnxkiln.prims.control import Check
 from onnxkiln.prims.graph import Node, Prim
 from onnxkiln.prims.indexing import Bound
@@ -17,6 +17,8 @@ from onnxkiln.prims.loops import Cumulate
 from onnxkiln.prims.trees import Trees
 
 _HEADER = "kiln_routines.h"
+_PIECES_PER_THREAD = 4
+"""As `kiln_pool.h` divides a kernel's tasks."""
 
 
 @dataclass(frozen=True)
@@ -67,8 +69,11 @@ def _trees(prim: Trees, call: Operands) -> list[Step]:
     (x,) = call.node.inputs
     packed, rows = trees.pack(prim, x.dtype), x.shape[0]
     tables = (Pointer(Storage.weight(table)) for table in packed.tables)
-    args = (call.output, *call.inputs, *tables, *x.shape, *packed.numbers)
-    name, tasks = f"kiln_{packed.kernel}_{suffix(x.dtype)}", dims.ceil_div(rows, trees.ROWS_PER_TASK)
+    args: tuple[Pointer | Size, ...] = (call.output, *call.inputs, *tables, *x.shape, *packed.numbers)
+    name, tasks = f"kiln_{packed.kernel}_{suffix(x.dtype)}", dims.ceil_div(rows, trees.ROWS_PER_BLOCK)
+    if packed.scratch_words is not None:
+        tasks = dims.minimum(tasks, THREADS.dim * dims.select(dims.gt(THREADS.dim, 1), _PIECES_PER_THREAD, 1))
+        args += (Pointer(Storage("arena", UINT64, tasks * packed.scratch_words)), tasks)
     return [Routine(name, "kiln_trees.h", args, tasks, packed.cycles_per_row * rows)]
 
 

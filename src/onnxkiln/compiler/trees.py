@@ -16,10 +16,11 @@ import numpy as np
 from onnxkiln.dtypes import INT32, INT64, Array, DType
 from onnxkiln.prims.trees import ANSWERS, Forest, Mode, Trees
 
-ROWS_PER_TASK = 256
-_WORDS_PER_SET = ROWS_PER_TASK // 64
+ROWS_PER_BLOCK = 256
+_WORDS_PER_SET = ROWS_PER_BLOCK // 64
 _MOST_SETS = 4096
 _MOST_SWEPT_LEAVES = 2048
+_SPARE_LEAF_SETS = 3
 _MOST_WEIGHTS_PER_VOTE = 16
 
 # Rough costs, in cycles.
@@ -37,6 +38,8 @@ class Packed:
     tables: tuple[Array, ...]
     numbers: tuple[int, ...]
     cycles_per_row: int
+    scratch_words: int | None = None
+    """The 64-bit words for each task, if the kernel's last arguments are its scratch and its task count."""
 
 
 def pack(prim: Trees, dtype: DType) -> Packed:
@@ -282,11 +285,11 @@ def _pack_ordered(trees: _Ordered, votes: _Votes) -> Packed:
     walk = _WALKED_SPLIT * (trees.mean_depth + 1) * count
     sweep = _SWEPT_SPLIT * len(trees.cuts) + _SWEPT_TREE * count
     ranking = _RANKED_VALUE * sum(len(grove.scales) for grove in groves)
-    swept_row = ranking + sweep / ROWS_PER_TASK
+    swept_row = ranking + sweep / ROWS_PER_BLOCK
     if groves and all(grove.set_count <= _MOST_SETS for grove in groves) and swept_row < walk:
         fewest_swept, cycles = math.ceil(sweep / (walk - ranking)), swept_row
     else:
-        groves, fewest_swept, cycles = [], ROWS_PER_TASK + 1, walk
+        groves, fewest_swept, cycles = [], ROWS_PER_BLOCK + 1, walk
     roots = len(trees.links) - count + np.arange(count)
     tables = (
         _integers(roots, votes.starts, votes.first_targets, votes.widths, trees.split_starts[:-1], leaves),
@@ -295,5 +298,9 @@ def _pack_ordered(trees: _Ordered, votes: _Votes) -> Packed:
         trees.in_tree(trees.leftmost).astype(INT32),
         *_sweep_tables(groves),
     )
-    numbers = (trees.forest.targets, count, len(groves), fewest_swept)
-    return Packed("ordered_trees", tables, numbers, math.ceil(cycles + votes.widths.sum()))
+    scale_sets = int(max((grove.set_count for grove in groves), default=0))
+    sets = scale_sets + int(leaves.max()) + _SPARE_LEAF_SETS if groves else 0
+    sets += sets % 2  # so that tasks share no cache line
+    numbers = (trees.forest.targets, count, len(groves), fewest_swept, scale_sets, sets)
+    cycles_per_row = math.ceil(cycles + votes.widths.sum())
+    return Packed("ordered_trees", tables, numbers, cycles_per_row, sets * _WORDS_PER_SET)

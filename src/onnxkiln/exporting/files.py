@@ -82,6 +82,8 @@ def _source(name: str, programs: Programs, weights: Weights, module: Module, cod
         may_turn_back=int(programs.may_turn_back),
         ports=_rows(ports),
         pool_block=module.heap_block(Storage("growing", dtypes.UINT8)),
+        attempt_block=module.heap_block(Storage("growing", dtypes.UINT8)),
+        promise_block=module.heap_block(Storage("growing", dtypes.UINT8)),
         known=weights.initializer(),
         checksum=f"{weights.checksum:#x}",
     )

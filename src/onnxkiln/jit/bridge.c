@@ -54,7 +54,7 @@ void *PyCapsule_GetPointer(object *, const char *);
 
 enum { ONE_ARGUMENT = 0x8, CONTIGUOUS_AND_ALIGNED = 0x101, NUMPY_ABI = 0x2000000 };
 enum { ABI_SLOT = 0, ARRAY_TYPE_SLOT = 2, NEW_ARRAY_SLOT = 94 };
-enum { NEEDS_CONVERTING = -2, RAISED = -3, POLL_MILLISECONDS = 100 };
+enum { NEEDS_CONVERTING = -2, RAISED = -3, POLL_MILLISECONDS = 100, MOST_PORTS_ON_STACK = 32 };
 
 static object *array_type, *check_for_stop;
 static array *(*new_array)(object *type, dtype *, int rank, const intptr_t *shape, void *, void *, int, void *);
@@ -167,7 +167,7 @@ static int make_outputs(const model *m, kiln_context *context, kiln_tensor *out,
 }
 
 static int run(const model *m, kiln_context *context, kiln_tensor *in, array **made) {
-  kiln_tensor out[m->outputs + 1];
+  kiln_tensor *out = in + m->inputs;
   size_t workspace_size;
   runner *r = (runner *)context;
   r->limit = m->memory_limit, r->output_bytes = 0;
@@ -180,14 +180,13 @@ static int run(const model *m, kiln_context *context, kiln_tensor *in, array **m
   return status ? status : make_outputs(m, context, out, made);
 }
 
-static object *outputs_for(model *m, kiln_tensor *in) {
-  array *made[m->outputs + 1];
+/* `in` goes on with room for the outputs. `made` starts as NULLs. */
+static object *outputs_for(model *m, kiln_tensor *in, array **made) {
   kiln_context *context = atomic_exchange(&m->idle, NULL);
   if (!context && !(context = calloc(1, sizeof(runner))))
     return Py_BuildValue("(iy)", KILN_OUT_OF_MEMORY, "cannot allocate a context");
   context->weights = m->weights, context->threads = (int)m->threads, context->crew = &pool.crew;
   context->seed = atomic_fetch_add_explicit(&seed, 0xD1342543DE82EF95u, memory_order_relaxed);
-  memset(made, 0, sizeof made);
 
   const int status = run(m, context, in, made);
   object *result = NULL;
@@ -203,11 +202,19 @@ static object *outputs_for(model *m, kiln_tensor *in) {
 /* Returns a list of outputs, or a tuple of a status and a message. */
 static object *call(object *self, object *feeds) {
   model *m = (model *)((array *)PyTuple_GetItem(self, 0))->data;
-  kiln_tensor in[m->inputs + 1];
-  array *held[m->inputs + 1];
-  for (int64_t i = 0; i < m->inputs; i++) held[i] = NULL;
-  object *result = take_feeds(m, feeds, in, held) ? outputs_for(m, in) : Py_BuildValue("(iy)", NEEDS_CONVERTING, "");
-  for (int64_t i = 0; i < m->inputs; i++) Py_DecRef(held[i]);
+  const size_t ports = (size_t)(m->inputs + m->outputs);
+  kiln_tensor few_tensors[MOST_PORTS_ON_STACK], *tensors = few_tensors;
+  array *few_arrays[MOST_PORTS_ON_STACK], **arrays = few_arrays;
+  if (ports > MOST_PORTS_ON_STACK) {
+    if (!(tensors = malloc(ports * (sizeof *tensors + sizeof *arrays))))
+      return Py_BuildValue("(iy)", KILN_OUT_OF_MEMORY, "cannot allocate the list of inputs and outputs");
+    arrays = (array **)(tensors + ports);
+  }
+  for (size_t i = 0; i < ports; i++) arrays[i] = NULL;
+  object *result = take_feeds(m, feeds, tensors, arrays) ? outputs_for(m, tensors, arrays + m->inputs)
+                                                         : Py_BuildValue("(iy)", NEEDS_CONVERTING, "");
+  for (int64_t i = 0; i < m->inputs; i++) Py_DecRef(arrays[i]);
+  if (tensors != few_tensors) free(tensors);
   return result;
 }
 

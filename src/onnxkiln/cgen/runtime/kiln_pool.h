@@ -138,7 +138,7 @@ static int kiln_start_worker(struct kiln_member *member, const pthread_attr_t *a
 static void kiln_hire(struct kiln_pool *pool, int count) {
   pthread_attr_t attributes;
   pthread_attr_init(&attributes);
-  pthread_attr_setstacksize(&attributes, 1 << 21); /* kernels keep blocks of work on the stack */
+  pthread_attr_setstacksize(&attributes, 1 << 21); /* room for unoptimised builds, and for sanitizers */
   for (; pool->members < count; pool->members++) {
     struct kiln_member *member = &pool->member[pool->members];
     member->pool = pool;

@@ -4,14 +4,12 @@
  */
 
 enum {
-  KILN_TREE_ROWS = 256,    /* in a task */
+  KILN_TREE_ROWS = 256,    /* in a block */
   KILN_TREE_LANES = 8,     /* rows that walk a tree in lock step */
   KILN_TREE_ABREAST = 10,  /* trees that one row walks in lock step: it leaves more registers free */
   KILN_TREE_STRIDE = 5,    /* levels that one row descends before ended walks are dropped */
   KILN_TREE_KEYS = 1024,   /* features in a row whose keys are all made before it is walked */
-  KILN_TREE_RUNS = 32,     /* into which ranking first divides a feature's cuts, at most */
-  KILN_TREE_SETS = 4096,   /* that a grove's scales may fill */
-  KILN_TREE_LEAVES = 2048  /* in a tree that is swept */
+  KILN_TREE_RUNS = 32      /* into which ranking first divides a feature's cuts, at most */
 };
 
 #define KILN_EACH_WALK(count) KILN_UNROLL(10) for (int lane = 0; lane < count; lane++)
@@ -22,11 +20,11 @@ static inline size_t kiln_apart(size_t number) {
   return number;
 }
 
-static inline int64_t kiln_in_task(int64_t left) { return left < KILN_TREE_ROWS ? left : KILN_TREE_ROWS; }
+static inline int64_t kiln_in_block(int64_t left) { return left < KILN_TREE_ROWS ? left : KILN_TREE_ROWS; }
 
 typedef int32_t kiln_rank_lanes __attribute__((vector_size(KILN_TREE_LANES * sizeof(int32_t))));
 
-/* A set of a task's rows. Row r is bit `r / 32` of byte `r % 32`. */
+/* A set of a block's rows. Row r is bit `r / 32` of byte `r % 32`. */
 enum { KILN_SET_BYTES = KILN_TREE_ROWS / 8 };
 typedef uint64_t kiln_set __attribute__((vector_size(KILN_SET_BYTES)));
 
@@ -113,9 +111,9 @@ static inline const uint8_t *kiln_bytes_of(kiln_set *planes) {
   return (const uint8_t *)planes;
 }
 
-static inline void kiln_find_leaves(uint16_t *restrict found, kiln_set *sets, const kiln_step *steps,
-                                    int32_t leaves) {
-  kiln_set at[KILN_TREE_LEAVES + 3], planes[16];
+static inline void kiln_find_leaves(uint16_t *restrict found, kiln_set *restrict at, kiln_set *restrict sets,
+                                    const kiln_step *steps, int32_t leaves) {
+  kiln_set planes[16];
   memset(planes, 0, sizeof planes);
   kiln_sweep(at, sets, steps, leaves);
   kiln_number_leaves(planes, at, leaves);

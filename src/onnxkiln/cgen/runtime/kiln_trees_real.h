@@ -57,7 +57,7 @@ KILN_INLINE void KILN_T(walk_abreast)(const KILN_T(forest) *f, const KILN_REAL *
                                       KILN_REAL *y) {
   for (int64_t t = 0; t < f->tree_count; t += KILN_TREE_ROWS) {
     const kiln_tree *trees = f->trees + t;
-    const uint32_t count = (uint32_t)kiln_in_task(f->tree_count - t);
+    const uint32_t count = (uint32_t)kiln_in_block(f->tree_count - t);
     enum { ABREAST = KILN_TREE_ABREAST };
     uint32_t at[KILN_TREE_ROWS], going[KILN_TREE_ROWS + ABREAST], moved[KILN_TREE_ROWS + ABREAST];
     for (uint32_t i = 0; i < count; i++) at[i] = (uint32_t)trees[i].root, going[i] = i;
@@ -171,10 +171,9 @@ static inline void KILN_T(add_votes)(KILN_REAL *restrict y, const KILN_REAL *res
   }
 }
 
-/* Every split of every tree, for all the rows at once. */
-static inline void KILN_T(sweep_rows)(const KILN_T(forest) *f, const KILN_REAL *x, KILN_REAL *y,
-                                      int64_t rows) {
-  kiln_set sets[KILN_TREE_SETS];
+/* Every split of every tree, for all the rows at once. `sets` is for a grove's scales, `at` for a tree's leaves. */
+static inline void KILN_T(sweep_rows)(const KILN_T(forest) *f, const KILN_REAL *x, KILN_REAL *y, int64_t rows,
+                                      kiln_set *restrict sets, kiln_set *restrict at) {
   int32_t ranks[KILN_TREE_ROWS];
   uint16_t leaves[KILN_TREE_ROWS];
   for (const kiln_grove *grove = f->groves; grove < f->groves + f->grove_count; grove++) {
@@ -184,7 +183,7 @@ static inline void KILN_T(sweep_rows)(const KILN_T(forest) *f, const KILN_REAL *
     }
     for (int32_t t = grove->first_tree; t < grove->last_tree; t++) {
       const kiln_tree *tree = f->trees + t;
-      kiln_find_leaves(leaves, sets, f->steps + tree->first_step, tree->leaves);
+      kiln_find_leaves(leaves, at, sets, f->steps + tree->first_step, tree->leaves);
       KILN_REAL *sums = y + tree->target;
       const KILN_REAL *weights = f->weights + tree->weights;
       /* The usual widths, as constants for the compiler. */
@@ -197,21 +196,27 @@ static inline void KILN_T(sweep_rows)(const KILN_T(forest) *f, const KILN_REAL *
   }
 }
 
-/* Sums over trees that only compare by order. A sweep costs the same however few rows the task has. */
+/* Sums over trees that only compare by order. A sweep costs the same however few rows the block has.
+ * A task is an even share of the blocks. Each has scratch of its own, and a call uses that of its first. */
 KILN_KERNEL(KILN_T(ordered_trees)) {
   const KILN_T(forest) f = {
     .trees = arg[2].p, .weights = arg[3].p, .nodes = arg[4].p, .node_leaves = arg[5].p,
     .groves = arg[6].p, .scales = arg[7].p, .cuts = arg[8].p, .steps = arg[9].p,
     .features = arg[11].i, .targets = arg[12].i, .tree_count = arg[13].i, .grove_count = arg[14].i,
   };
-  const int64_t total = arg[10].i, fewest_swept = arg[15].i;
-  for (int64_t start = first * KILN_TREE_ROWS; start < last * KILN_TREE_ROWS; start += KILN_TREE_ROWS) {
-    const int64_t rows = kiln_in_task(total - start);
+  const int64_t total = arg[10].i, fewest_swept = arg[15].i, scale_sets = arg[16].i, task_sets = arg[17].i;
+  const int64_t blocks = (total + KILN_TREE_ROWS - 1) / KILN_TREE_ROWS, tasks = arg[19].i;
+  for (int64_t block = blocks * first / tasks, end = blocks * last / tasks; block < end; block++) {
+    const int64_t start = block * KILN_TREE_ROWS, rows = kiln_in_block(total - start);
     const KILN_REAL *x = (const KILN_REAL *)arg[1].p + start * f.features;
     KILN_REAL *y = (KILN_REAL *)arg[0].p + start * f.targets;
     memset(y, 0, (size_t)(rows * f.targets) * sizeof *y);
-    if (rows >= fewest_swept) KILN_T(sweep_rows)(&f, x, y, rows);
-    else KILN_T(walk_rows)(&f, x, y, rows);
+    if (rows >= fewest_swept) {
+      kiln_set *sets = (kiln_set *)arg[18].p + first * task_sets;
+      KILN_T(sweep_rows)(&f, x, y, rows, sets, sets + scale_sets);
+    } else {
+      KILN_T(walk_rows)(&f, x, y, rows);
+    }
   }
 }
 
@@ -236,7 +241,7 @@ static inline KILN_REAL KILN_T(combined)(KILN_REAL score, KILN_REAL vote, int64_
   return isnan(score) || (extreme < 0 ? vote < score : vote > score) ? vote : score;
 }
 
-/* Any forest. While an extreme is sought, NaN marks a target that has no vote yet. */
+/* Any forest. A task is a block. While an extreme is sought, NaN marks a target that has no vote yet. */
 KILN_KERNEL(KILN_T(any_trees)) {
   const int32_t *roots = arg[2].p, *vote_starts = arg[5].p, *vote_targets = arg[6].p;
   const KILN_REAL *weights = arg[7].p;
@@ -244,7 +249,7 @@ KILN_KERNEL(KILN_T(any_trees)) {
   const int64_t trees = arg[11].i, extreme = arg[12].i;
   int32_t links[KILN_TREE_ROWS];
   for (int64_t start = first * KILN_TREE_ROWS; start < last * KILN_TREE_ROWS; start += KILN_TREE_ROWS) {
-    const int64_t rows = kiln_in_task(total - start);
+    const int64_t rows = kiln_in_block(total - start);
     const KILN_REAL *x = (const KILN_REAL *)arg[1].p + start * features;
     KILN_REAL *y = (KILN_REAL *)arg[0].p + start * targets;
     for (int64_t i = 0; i < rows * targets; i++) y[i] = extreme ? NAN : 0;

@@ -163,7 +163,7 @@ int main(int argc, char **argv) {
   check(${name}_init(&context, weights, weights_size));
   context.seed = (uint64_t)time(NULL) << 32 ^ (uint64_t)clock() ^ (uintptr_t)argv;
 
-  kiln_tensor tensors[PORTS] = {{0}};
+  static kiln_tensor tensors[PORTS];
   for (int i = 0; i < INPUTS; i++) read_input(argv[1 + i], i, &tensors[i]);
   check(${name}_plan(&context, tensors, tensors + INPUTS, &context.workspace_size));
   context.workspace = allocate(context.workspace_size);

@@ -56,13 +56,23 @@ static int kiln_check_call(kiln_context *context, const kiln_tensor *in, const k
   return KILN_OK;
 }
 
+/* Declares a zeroed tensor for each output. Many would fill a small stack, so they take a heap block. */
+#if KILN_OUTPUTS > 32 && !defined(KILN_NO_HEAP)
+#define KILN_OUTPUT_LIST(list, block)                                                       \
+  char *list##_memory = NULL;                                                               \
+  KILN_TRY(kiln_reserve(context, block, &list##_memory, KILN_OUTPUTS * sizeof(kiln_tensor), 0)); \
+  kiln_tensor *list = memset(list##_memory, 0, KILN_OUTPUTS * sizeof(kiln_tensor))
+#else
+#define KILN_OUTPUT_LIST(list, block) kiln_tensor list[KILN_OUTPUTS] = {{0}}
+#endif
+
 /* Choose a program. Where the other may yet take over, a shape is promised only if both agree on it. */
 static int kiln_plan(kiln_context *context, const kiln_tensor *in, kiln_tensor *out, size_t *workspace_size,
                      kiln_program **program) {
   const int verdict = (*program = kiln_first)(context, in, out, workspace_size);
   if (verdict == KILN_UNUSUAL) return (*program = KILN_SECOND)(context, in, out, workspace_size);
   if (verdict != KILN_OK || !KILN_MAY_TURN_BACK) return verdict;
-  kiln_tensor other[KILN_OUTPUTS] = {{0}};
+  KILN_OUTPUT_LIST(other, $attempt_block);
   size_t unused;
   KILN_TRY(KILN_SECOND(context, in, other, &unused));
   for (int i = 0; i < KILN_OUTPUTS; i++) {
@@ -77,7 +87,7 @@ static int kiln_plan(kiln_context *context, const kiln_tensor *in, kiln_tensor *
 static int kiln_attempt(kiln_context *context, kiln_program *program, const kiln_tensor *in, kiln_tensor *out,
                         const kiln_tensor *promised) {
   const struct kiln_port *ports = kiln_ports + KILN_INPUTS;
-  kiln_tensor own[KILN_OUTPUTS] = {{0}};
+  KILN_OUTPUT_LIST(own, $attempt_block);
   size_t unused;
   KILN_TRY(program(context, in, own, &unused));
   for (int i = 0; i < KILN_OUTPUTS; i++) {
@@ -90,12 +100,12 @@ static int kiln_attempt(kiln_context *context, kiln_program *program, const kiln
     }
   }
   KILN_TRY(program(context, in, own, NULL));
-  memcpy(out, own, sizeof own);
+  memcpy(out, own, KILN_OUTPUTS * sizeof *own);
   return KILN_OK;
 }
 
 static int kiln_run_with_care(kiln_context *context, const kiln_tensor *in, kiln_tensor *out) {
-  kiln_tensor promised[KILN_OUTPUTS] = {{0}};
+  KILN_OUTPUT_LIST(promised, $promise_block);
   kiln_program *program;
   size_t unused;
   KILN_TRY(kiln_plan(context, in, promised, &unused, &program));

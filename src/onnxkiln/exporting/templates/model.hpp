@@ -128,7 +128,8 @@ class Session {
   template <class... T, size_t... I>
   std::tuple<Tensor<T>...> run(const kiln_tensor *inputs, std::index_sequence<I...>) {
     constexpr size_t ranks[] = {$ranks};
-    kiln_tensor outputs[${name}_OUTPUT_COUNT] = {};
+    outputs_.assign(${name}_OUTPUT_COUNT, kiln_tensor{});
+    kiln_tensor *outputs = outputs_.data();
     std::tuple<Tensor<T>...> results;
     check(::${name}_plan(&context_, inputs, outputs, nullptr));
     ((outputs[I].data = fit(std::get<I>(results), outputs[I], ranks[I])), ...);
@@ -153,6 +154,7 @@ class Session {
 
   std::shared_ptr<std::vector<Line>> weights_ = std::make_shared<std::vector<Line>>();
   size_t size_ = 0;
+  std::vector<kiln_tensor> outputs_;
   kiln_context context_{};
 };
 
