@@ -4,13 +4,13 @@ import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from onnxkiln import dtypes
+from onnxkiln import dtypes, runs
 from onnxkiln import tensor as tn
 from onnxkiln.dtypes import Array, Port
 from onnxkiln.errors import InputError, OnnxkilnError, OperandError
@@ -18,7 +18,10 @@ from onnxkiln.frontend import archives, calls
 from onnxkiln.interpret import Walker
 from onnxkiln.tensor import Item, Tensor, flow
 
-__all__ = ["Map", "Opset", "load_weights", "slices", "trips"]
+__all__ = ["Map", "Opset", "counted", "load_weights", "slices", "trips"]
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 
 
 class Opset:
@@ -57,6 +60,18 @@ class Map(dict[Any, Any]):
     def __init__(self, items: Mapping[Any, Any], type: str) -> None:
         super().__init__(items)
         self._type = dtypes.parse(type)
+
+
+def counted(run: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """Make each call a run of its own, in which a random operator with a seed draws other numbers."""
+    numbers = itertools.count()
+
+    @wraps(run)
+    def numbered(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        with runs.numbered(next(numbers)):
+            return run(*args, **kwargs)
+
+    return numbered
 
 
 def trips(limit: Array | int | None = None) -> Iterator[Array]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from onnxkiln import dtypes, feeds, limits, stopping
+from onnxkiln import dtypes, feeds, limits, runs, stopping
 from onnxkiln.dropin import ModelMetadata, NodeArg, SessionBase
 from onnxkiln.errors import InputError, ModelError, ToolchainError
 from onnxkiln.jit import entries
@@ -75,13 +76,17 @@ class InferenceSession(SessionBase):
             self._signature, library = entry
         else:
             graph = source.graph
-            self._signature = Signature(graph.inputs, graph.outputs, graph.overridable, source.metadata)
+            self._signature = Signature(
+                graph.inputs, graph.outputs, graph.overridable, source.metadata, graph.is_seeded
+            )
             library = self._plan(tuple(port.name for port in graph.outputs), ()).library
             if library is not None:
                 with suppress(ToolchainError):  # an entry only saves time
                     entries.store(source, self._signature, library)
         self._output_names = [port.name for port in self._signature.outputs]
         self._direct = None if library is None else library.bind(self._threads, self._memory)
+        self._run_numbers = itertools.count()
+        self._shortcut = None if self._signature.is_seeded else self._direct  # it does not count its runs
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain data, and no code: the process that loads it compiles for its own CPU."""
@@ -113,10 +118,10 @@ class InferenceSession(SessionBase):
         if run_options is not None:
             with stopping.watching(run_options):
                 return InferenceSession.run(self, output_names, input_feed)
-        if self._direct is not None and (
+        if self._shortcut is not None and (
             output_names is None or (type(output_names) is list and output_names == self._output_names)
         ):
-            outputs = self._direct(input_feed) if type(input_feed) is dict else None
+            outputs = self._shortcut(input_feed) if type(input_feed) is dict else None
             if type(outputs) is list:
                 return outputs
         return self._run_with_checks(output_names, input_feed)
@@ -131,6 +136,12 @@ class InferenceSession(SessionBase):
         names = list(output_names or self._output_names)
         given = feeds.checked(input_feed, self._signature.inputs, self._signature.overridable)
         inputs, overridden = list(given.values()), tuple(given)[len(self._signature.inputs) :]
+        if not self._signature.is_seeded:
+            return self._computed(names, inputs, overridden)
+        with runs.numbered(next(self._run_numbers)):
+            return self._computed(names, inputs, overridden)
+
+    def _computed(self, names: list[str], inputs: list[Any], overridden: tuple[str, ...]) -> list[Any]:
         if self._direct is not None and names == self._output_names and not overridden:
             outputs = outcome(self._direct(inputs))
             if outputs is not None:
@@ -180,7 +191,8 @@ class InferenceSession(SessionBase):
         from onnxkiln.engines import stepping
 
         given = feeds.checked(input_feed, self._signature.inputs, self._signature.overridable)
-        return stepping.steps(self._source.graph.fed(given), list(given.values()), self._memory)
+        graph = self._source.graph.fed(given)
+        return stepping.steps(graph, list(given.values()), self._memory, next(self._run_numbers))
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that must be fed: those that have no initializer."""

@@ -92,9 +92,10 @@ def test_random_numbers_have_the_moments_asked_for(engine, op, attributes, mean,
 
 @engines
 @pytest.mark.parametrize("attributes", [{}, {"seed": 0.0}])
-def test_runs_repeat_only_with_a_seed(engine, attributes):
-    draw = session(engine, "RandomUniform", {}, shape=[16], **attributes)
-    assert np.array_equal(draw(), draw()) == bool(attributes)
+def test_sessions_repeat_only_with_a_seed(engine, attributes):
+    first, second = (session(engine, "RandomUniform", {}, shape=[16], **attributes) for _ in range(2))
+    assert np.array_equal(first(), second()) == bool(attributes)
+    assert not np.array_equal(first(), first())
 
 
 @engines

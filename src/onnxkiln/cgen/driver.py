@@ -120,8 +120,9 @@ class Driver:
             case Fetch(symbols, source):
                 for offset, symbol in enumerate(symbols):
                     out.line(f"{self._symbol(symbol)} = ({self._pointer(source, typed=True)})[{offset}];")
-            case Draw(target):
-                out.line(f"*({self._pointer(target, typed=True)}) = kiln_draw(context);")
+            case Draw(target, seeded):
+                bits = "context->run" if seeded else "kiln_draw(context)"
+                out.line(f"*({self._pointer(target, typed=True)}) = {bits};")
             case Assign(values):
                 names = [out.define("int64_t", size(value), "n") for value in values.values()]
                 for symbol, name in zip(values, names):

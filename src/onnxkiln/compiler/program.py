@@ -112,9 +112,10 @@ class Fetch:
 
 @dataclass(frozen=True)
 class Draw:
-    """Write the next 64 bits of the run's random stream."""
+    """Write the next 64 bits of the run's random stream, or for a seeded operator the run's number."""
 
     target: Pointer
+    seeded: bool = False
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from onnxkiln.dtypes import INT64, UINT64, suffix
 from onnxkiln.prims.control import Check
 from onnxkiln.prims.graph import Node, Prim
 from onnxkiln.prims.indexing import Bound
-from onnxkiln.prims.kernels import Argsort, Entropy, NonZero
+from onnxkiln.prims.kernels import Argsort, Entropy, NonZero, RunNumber
 from onnxkiln.prims.loops import Cumulate
 from onnxkiln.prims.trees import Trees
 
@@ -83,5 +83,6 @@ ROUTINES: dict[type[Prim], Callable[..., list[Step]]] = {
     Cumulate: _cumulate,
     Argsort: _argsort,
     Entropy: lambda _, call: [Draw(call.output)],
+    RunNumber: lambda _, call: [Draw(call.output, seeded=True)],
     Trees: _trees,
 }

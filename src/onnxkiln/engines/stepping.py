@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any
 
-from onnxkiln import dtypes, limits
+from onnxkiln import dtypes, limits, runs
 from onnxkiln.frontend.graph import Graph, Node
 from onnxkiln.interpret import Scope, Walker
 from onnxkiln.tensor import Item, Tensor, trace
@@ -31,7 +31,7 @@ class Step:
     """For each body around the node, outermost first: its holder's label, its attribute and its iteration."""
 
 
-def steps(graph: Graph, inputs: Sequence[Any], memory_limit: int = 2**62) -> Iterator[Step]:
+def steps(graph: Graph, inputs: Sequence[Any], memory_limit: int = 2**62, run: int = 0) -> Iterator[Step]:
     made: SimpleQueue[Step | BaseException | None] = SimpleQueue()
     wanted: SimpleQueue[bool] = SimpleQueue()
 
@@ -42,7 +42,7 @@ def steps(graph: Graph, inputs: Sequence[Any], memory_limit: int = 2**62) -> Ite
 
     def walk() -> None:
         try:
-            with limits.memory(memory_limit):
+            with limits.memory(memory_limit), runs.numbered(run):
                 _Stepper(report).run_on(graph, inputs)
             made.put(None)
         except BaseException as error:

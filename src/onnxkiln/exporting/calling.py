@@ -24,8 +24,8 @@ class _Context(ctypes.Structure):
 
     _fields_ = (
         ("before", ctypes.c_uint64 * 3),
-        ("message", ctypes.c_char * 512),
-        ("after", ctypes.c_uint64 * 8),
+        ("message", ctypes.c_char * 504),
+        ("after", ctypes.c_uint64 * 9),
     )
 
 

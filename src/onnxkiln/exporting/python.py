@@ -92,6 +92,8 @@ class _Module:
         defaults = [
             f"{scope[p.name]}={scope[p.name]}" for p in graph.overridable if p.name in graph.initializers
         ]
+        if graph.is_seeded:
+            yield "@eager.counted"
         yield from text.listed("def run(", [*parameters, *(["*", *defaults] if defaults else [])], "):")
         inputs, outputs = (
             _indented(map(_summary, ports)) if ports else [] for ports in (graph.inputs, graph.outputs)

@@ -64,6 +64,11 @@ class Graph:
             for inner in node.subgraphs:
                 yield from inner.all_nodes()
 
+    @property
+    def is_seeded(self) -> bool:
+        """Whether it has a random operator with a seed, whose numbers depend on the run's."""
+        return any("seed" in node.attributes and not node.domain for node in self.all_nodes())
+
     @cached_property
     def captures(self) -> tuple[str, ...]:
         used = [*(name for node in self.nodes for name in node.reads), *(port.name for port in self.outputs)]

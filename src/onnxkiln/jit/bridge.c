@@ -50,13 +50,14 @@ object *PyCFunction_NewEx(method *, object *, object *);
 intptr_t PyDict_Size(object *);
 object *PyDict_Copy(object *), *PyFloat_FromDouble(double), *PyObject_CallNoArgs(object *);
 int PyList_SetItem(object *, intptr_t, void *), PyDict_SetItem(object *, object *, object *);
+unsigned long long PyLong_AsUnsignedLongLongMask(object *);
 void *PyCapsule_GetPointer(object *, const char *);
 
 enum { ONE_ARGUMENT = 0x8, CONTIGUOUS_AND_ALIGNED = 0x101, NUMPY_ABI = 0x2000000 };
 enum { ABI_SLOT = 0, ARRAY_TYPE_SLOT = 2, NEW_ARRAY_SLOT = 94 };
 enum { NEEDS_CONVERTING = -2, RAISED = -3, POLL_MILLISECONDS = 100, MOST_PORTS_ON_STACK = 32 };
 
-static object *array_type, *check_for_stop;
+static object *array_type, *check_for_stop, *run_number;
 static array *(*new_array)(object *type, dtype *, int rank, const intptr_t *shape, void *, void *, int, void *);
 static _Atomic uint64_t seed;
 static struct kiln_pool pool; /* one serves the process */
@@ -182,10 +183,15 @@ static int run(const model *m, kiln_context *context, kiln_tensor *in, array **m
 
 /* `in` goes on with room for the outputs. `made` starts as NULLs. */
 static object *outputs_for(model *m, kiln_tensor *in, array **made) {
+  object *number = PyObject_CallNoArgs(run_number);
+  if (!number) return NULL;
+  const uint64_t run_count = PyLong_AsUnsignedLongLongMask(number);
+  Py_DecRef(number);
   kiln_context *context = atomic_exchange(&m->idle, NULL);
   if (!context && !(context = calloc(1, sizeof(runner))))
     return Py_BuildValue("(iy)", KILN_OUT_OF_MEMORY, "cannot allocate a context");
   context->weights = m->weights, context->threads = (int)m->threads, context->crew = &pool.crew;
+  context->run = run_count;
   context->seed = atomic_fetch_add_explicit(&seed, 0xD1342543DE82EF95u, memory_order_relaxed);
 
   const int status = run(m, context, in, made);
@@ -251,14 +257,14 @@ __attribute__((constructor)) static void open_pool(void) {
 }
 
 /* Returns whether NumPy's objects are as declared here. Runs may be under way, from an earlier call. */
-int kiln_start(object *numpy_api, object *check, uint64_t entropy) {
+int kiln_start(object *numpy_api, object *check, object *number, uint64_t entropy) {
   void **slots = PyCapsule_GetPointer(numpy_api, NULL);
   unsigned (*abi)(void);
   memcpy(&abi, &slots[ABI_SLOT], sizeof abi);
   array_type = slots[ARRAY_TYPE_SLOT];
   memcpy(&new_array, &slots[NEW_ARRAY_SLOT], sizeof new_array);
   seed = entropy;
-  check_for_stop = check;
+  check_for_stop = check, run_number = number;
   return abi() == NUMPY_ABI;
 }
 

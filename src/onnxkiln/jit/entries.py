@@ -25,6 +25,7 @@ class Signature:
     outputs: Sequence[Port]
     overridable: Sequence[Port]
     metadata: dict[str, Any]
+    is_seeded: bool
 
 
 def _key(source: Source) -> str:
@@ -40,6 +41,7 @@ def store(source: Source, signature: Signature, library: Library) -> None:
             for ports in (signature.inputs, signature.outputs, signature.overridable)
         ],
         "metadata": signature.metadata,
+        "seeded": signature.is_seeded,
         "sockets": [
             [(s.name, dtypes.NAMES[s.dtype], s.rank) for s in side]
             for side in (library.inputs, library.outputs)
@@ -72,7 +74,7 @@ def load(source: Source) -> tuple[Signature, Library] | None:
             return None
         sockets = ([Socket(n, dtypes.BY_NAME[t], rank) for n, t, rank in side] for side in record["sockets"])
         inputs, outputs, overridable = ([_port(*port) for port in ports] for ports in record["ports"])
-        signature = Signature(inputs, outputs, overridable, record["metadata"])
+        signature = Signature(inputs, outputs, overridable, record["metadata"], record["seeded"])
         upkeep.mark_used(folder / f"{key}.json", weights_file, folder / record["library"])
         source.pinned.update(record["external"])
         return signature, Library(folder / record["library"], weights, *sockets)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxkiln import stopping
+from onnxkiln import runs, stopping
 from onnxkiln.dtypes import Array, DType
 from onnxkiln.errors import OperandError, ToolchainError
 from onnxkiln.jit import cache as disk
@@ -47,7 +47,7 @@ def _bridge() -> ctypes.PyDLL:
     bridge.kiln_dictionaries.argtypes = [ctypes.py_object] * 3
     bridge.kiln_bind.restype = bridge.kiln_dictionaries.restype = ctypes.py_object
     api = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]
-    if not bridge.kiln_start(ctypes.py_object(api), ctypes.py_object(stopping.check), _entropy()):
+    if not bridge.kiln_start(*map(ctypes.py_object, (api, stopping.check, runs.number)), _entropy()):
         raise ToolchainError(f"the native engine does not know the C interface of NumPy {np.__version__}")
     os.register_at_fork(after_in_child=lambda: bridge.kiln_forked(_entropy()))
     return bridge  # type: ignore[no-any-return]

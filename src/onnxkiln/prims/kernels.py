@@ -7,6 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from onnxkiln import runs
 from onnxkiln.dims import Shape, Symbol
 from onnxkiln.dtypes import FLOAT64, INT64, UINT64, Array
 from onnxkiln.prims.graph import Fact, Prim, Value, numbers
@@ -144,3 +145,16 @@ class Entropy(Prim):
 
     def compute(self, *inputs: Array) -> Array:
         return np.array(secrets.randbits(64), UINT64)
+
+
+@dataclass(frozen=True)
+class RunNumber(Prim):
+    """How many runs came before this one."""
+
+    pure: ClassVar[bool] = False
+
+    def infer(self, *inputs: Value) -> Fact:
+        return UINT64, ()
+
+    def compute(self, *inputs: Array) -> Array:
+        return np.array(runs.number(), UINT64)

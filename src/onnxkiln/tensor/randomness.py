@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from onnxkiln import dims
 from onnxkiln.dims import Size
 from onnxkiln.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT64, DType
-from onnxkiln.prims.kernels import Entropy
+from onnxkiln.prims.kernels import Entropy, RunNumber
 from onnxkiln.tensor.arithmetic import cos, log, sqrt
 from onnxkiln.tensor.core import Tensor, apply, cast, constant, scalar
 from onnxkiln.tensor.flow import iterations
@@ -26,7 +26,7 @@ def _mixed(x: Tensor) -> Tensor:
 def _key(seed: float | None) -> Tensor:
     if seed is None:
         return apply(Entropy())
-    key = constant(struct.unpack("Q", struct.pack("d", seed))[0], UINT64)
+    key = constant(struct.unpack("Q", struct.pack("d", seed))[0], UINT64) ^ _mixed(apply(RunNumber()))
     for counter in iterations():
         key = _mixed(key) + scalar(counter, UINT64)
     return _mixed(key)
@@ -41,7 +41,7 @@ def _unit(key: Tensor, shape: Sequence[Size], dtype: DType) -> Tensor:
 def random_uniform(shape: Sequence[Size], dtype: DType, seed: float | None = None) -> Tensor:
     """Uniform on [0, 1): float64 if `dtype` is, and otherwise float32.
 
-    A seed gives the same numbers on every run, and other numbers in each iteration of a loop.
+    With a seed, the numbers depend only on it, on the run's number and on the enclosing loops' counters.
     """
     return _unit(_key(seed), shape, dtype)
 

@@ -37,8 +37,9 @@ struct kiln_crew {
 typedef struct kiln_context {
   void *workspace; /* if NULL, working memory comes from the heap and is kept for the next run */
   size_t workspace_size;
-  uint64_t seed;     /* for random operators that have none; each draw advances it */
-  char message[512]; /* why the last call failed */
+  uint64_t seed;     /* for random operators that have no seed; each draw advances it */
+  char message[504]; /* why the last call failed */
+  uint64_t run;      /* for random operators that have a seed; each run advances it by one */
 
   /* The rest is private. */
   const char *weights;

@@ -180,9 +180,11 @@ int ${name}_run(kiln_context *context, const kiln_tensor *inputs, kiln_tensor *o
     if (!inputs[i].data && kiln_bytes(&inputs[i], &kiln_ports[i]) > 0)
       return kiln_misuse(context, "input \001 has no data", i, 0);
   KILN_TRY(kiln_muster(context));
-  if (KILN_MAY_TURN_BACK) return kiln_run_with_care(context, inputs, outputs);
-  const int verdict = kiln_first(context, inputs, outputs, NULL);
-  return verdict == KILN_UNUSUAL ? KILN_SECOND(context, inputs, outputs, NULL) : verdict;
+  int verdict = KILN_MAY_TURN_BACK ? kiln_run_with_care(context, inputs, outputs)
+                                   : kiln_first(context, inputs, outputs, NULL);
+  if (verdict == KILN_UNUSUAL) verdict = KILN_SECOND(context, inputs, outputs, NULL);
+  context->run += verdict != KILN_BAD_ARGUMENT;
+  return verdict;
 }
 
 void ${name}_release(kiln_context *context) {
