@@ -3,12 +3,16 @@
 import copy
 import os
 import warnings
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from enum import IntEnum
 from numbers import Integral
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from onnxkiln import cgroups
+from onnxkiln.dtypes import Array
 from onnxkiln.errors import InputError
 
 Override: TypeAlias = tuple[str, str, int]
@@ -36,7 +40,7 @@ class ExecutionOrder(IntEnum):
 
 @dataclass(slots=True, kw_only=True)
 class SessionOptions:
-    """onnxruntime's options. Threads, memory and dimensions count; the rest tune what onnxkiln lacks."""
+    """onnxruntime's options. Threads, memory, dimensions and weights count; the rest have no effect."""
 
     intra_op_num_threads: int = 0
     """The most threads that one run uses; 0 for one on each core that the process may use."""
@@ -61,6 +65,26 @@ class SessionOptions:
 
     _lengths: tuple[Override, ...] = field(default=(), repr=False)
     _entries: dict[str, str] = field(default_factory=dict, repr=False)
+    _initializers: tuple[tuple[str, Array], ...] = field(default=(), repr=False, compare=False)
+    _files: tuple[tuple[str, bytes], ...] = field(default=(), repr=False)
+
+    def add_initializer(self, name: str, value: Any, /) -> None:
+        """Use this `OrtValue` or array for the model's initializer. A session copies it when it opens."""
+        self.add_external_initializers([name], [value])
+
+    def add_external_initializers(self, names: Sequence[str], values: Sequence[Any], /) -> None:
+        """The same for several. The files that the model names for them need not exist."""
+        _check_new(names, self._initializers, values)
+        self._initializers += tuple(zip(names, map(_array, names, values)))
+
+    def add_external_initializers_from_files_in_memory(
+        self, names: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int], /
+    ) -> None:
+        """Use the first so many bytes of each buffer for the model's external file of that name."""
+        _check_new(names, self._files, buffers, lengths)
+        self._files += tuple(
+            (n, bytes(memoryview(b))[:length]) for n, b, length in zip(names, buffers, lengths)
+        )
 
     def add_free_dimension_override_by_name(self, name: str, length: int, /) -> None:
         """Compile for this length alone."""
@@ -103,8 +127,32 @@ def _override(kind: str, label: str, length: int) -> Override:
     return kind, label.lower() if kind == "denotation" else label, int(length)
 
 
+def _check_new(names: Sequence[str], held: Sequence[tuple[str, object]], *columns: Sequence[object]) -> None:
+    if isinstance(names, str) or any(len(column) != len(names) for column in columns):
+        raise InputError(f"expected a list of names and as many values, found the names {names!r:.200}")
+    taken = {name for name, _ in held}
+    for name in names:
+        if name in taken:
+            raise InputError(f"the options have a value for {name!r} already")
+        taken.add(name)
+
+
+def _array(name: str, value: Any) -> Array:
+    array = value.numpy() if hasattr(value, "numpy") else value
+    if not isinstance(array, np.ndarray):
+        raise InputError(
+            f"the value for {name!r} is a {type(value).__name__}; expected an OrtValue or an array"
+        )
+    return array.astype(object) if array.dtype.kind == "U" else array
+
+
+def is_foreign(given: Any) -> bool:
+    """Whether these are onnxruntime's own options."""
+    return any(kind.__module__.startswith("onnxruntime.") for kind in type(given).__mro__)
+
+
 def adopted(given: Any) -> SessionOptions:
-    """A checked copy. Of onnxruntime's own options, only the threads can be read."""
+    """A checked copy. Of other options than ours, it has only the threads."""
     if isinstance(given, str):
         raise InputError(f"sess_options is {given!r}; expected SessionOptions. An engine is given as engine=")
     count = 0 if given is None else getattr(given, "intra_op_num_threads", None)

@@ -16,7 +16,7 @@ from onnxkiln.errors import InputError, ModelError, ToolchainError
 from onnxkiln.jit import entries
 from onnxkiln.jit.entries import Signature
 from onnxkiln.jit.library import Library, outcome
-from onnxkiln.options import SessionOptions, adopted, memory_limit, thread_count
+from onnxkiln.options import SessionOptions, adopted, is_foreign, memory_limit, thread_count
 from onnxkiln.source import Model, Source
 
 if TYPE_CHECKING:
@@ -63,6 +63,10 @@ class InferenceSession(SessionBase):
             raise InputError(f"the engine is {engine!r}; expected one of {', '.join(map(repr, ENGINES))}")
         options = adopted(sess_options)
         source = Source.of(path_or_bytes if model is None else model, example_inputs, dynamic_shapes)
+        if is_foreign(sess_options):
+            options._lengths = source.overrides_in(sess_options)
+        if options._initializers or options._files:
+            source = source.with_weights(dict(options._initializers), dict(options._files))
         if options._lengths:
             source = replace(source, overrides=options._lengths)
         self._open(source, options, engine)
@@ -170,7 +174,12 @@ class InferenceSession(SessionBase):
     def _settings(self) -> Settings:
         from onnxkiln.engines.settings import Settings
 
-        return Settings(self._threads, strict=self._engine == "native", memory=self._memory)
+        return Settings(
+            self._threads,
+            strict=self._engine == "native",
+            memory=self._memory,
+            audience=self._source.audience,
+        )
 
     def profile(self, input_feed: Mapping[str, Any]) -> Profile:
         """Time each compiled kernel, or each node in the NumPy engine: the median of several runs."""

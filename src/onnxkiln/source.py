@@ -6,15 +6,16 @@ import hashlib
 import io
 import mmap
 import os
-import tempfile
+import stat
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
 
+from onnxkiln.dtypes import Array
 from onnxkiln.errors import InputError, ModelError
 from onnxkiln.frontend import external, pytorch
 from onnxkiln.options import Override
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 Model: TypeAlias = "str | os.PathLike[str] | bytes | Any"
 """A path, a serialised model, an `onnx.ModelProto`, or a PyTorch module or exported program."""
 
+Audience: TypeAlias = Literal["process", "owner", "anyone"]
+"""Who may read what is compiled from a model. What is for this process alone is never kept on disk."""
 
 _HELD_BYTES = 1 << 22
 
@@ -51,7 +54,8 @@ class Source:
     path: Path | None = None
     overrides: tuple[Override, ...] = ()
     attached: Mapping[str, bytes] | None = field(default=None, repr=False)
-    """The external files, if they came with the model and not from its folder."""
+    """The external files that came with the model, and not from its folder."""
+    _file_audience: Audience = "process"
     pinned: dict[str, str] = field(default_factory=dict, compare=False)
     """The digests of the external files, from when they or a library made from them were first read."""
 
@@ -61,14 +65,16 @@ class Source:
             return model
         path = Path(model).absolute() if isinstance(model, str | os.PathLike) else None
         if pytorch.is_program(model) or (path is not None and path.suffix == ".pt2"):
-            return Source(pytorch.converted(path or model, example_inputs, dynamic_shapes), path)
+            data = pytorch.converted(path or model, example_inputs, dynamic_shapes)
+            return Source(data, path, _file_audience=_audience_of(path) if path else "process")
         if example_inputs is not None or dynamic_shapes is not None:
             raise InputError("example_inputs and dynamic_shapes are for a torch.nn.Module only")
         if isinstance(model, bytes | bytearray | memoryview):
             return Source(bytes(model))
         if path is not None:
             try:
-                return Source(_File(path) if path.stat().st_size > _HELD_BYTES else path.read_bytes(), path)
+                held = _File(path) if path.stat().st_size > _HELD_BYTES else path.read_bytes()
+                return Source(held, path, _file_audience=_audience_of(path))
             except OSError as error:
                 raise ModelError(f"cannot read the model {model}: {error.strerror}") from error
             except ValueError as error:
@@ -76,6 +82,30 @@ class Source:
         if type(model).__name__ == "ModelProto":
             return Source(cast(Any, model).SerializeToString())
         raise InputError(f"expected a path, bytes or an onnx.ModelProto, found {type(model).__name__}")
+
+    def with_weights(self, initializers: Mapping[str, Array], files: Mapping[str, bytes]) -> Source:
+        """With other contents for some initializers, and for some external files."""
+        from onnxkiln.frontend import weights
+
+        model = self._parsed()
+        attached = {**(self.attached or {}), **weights.by_location(model, files)}
+        attached |= weights.detach_replacements(model, initializers)
+        return Source(model.SerializeToString(), self.path, self.overrides, attached)
+
+    def overrides_in(self, foreign_options: Any) -> tuple[Override, ...]:
+        """The lengths that onnxruntime's own `SessionOptions` fix for this model."""
+        from onnxkiln.frontend.foreign_options import overrides_in
+
+        return overrides_in(foreign_options, self._parsed())
+
+    @cached_property
+    def audience(self) -> Audience:
+        """No wider than that of the model's files."""
+        if self._file_audience != "anyone" or self.folder is None:
+            return self._file_audience
+        self.graph  # noqa: B018 - reading it finds the external files
+        is_open = all(_audience_of(self.folder / name) == "anyone" for name in self.pinned)
+        return "anyone" if is_open else "owner"
 
     @property
     def data(self) -> bytes:
@@ -115,8 +145,10 @@ class Source:
         return contents
 
     def _open(self, name: str) -> io.BufferedReader | io.BytesIO:
-        if self.attached:
+        if self.attached and name in self.attached:
             return io.BytesIO(self.attached[name])
+        if self.folder is None:
+            raise ModelError(f"the model has external data in {name}; open the model by its path")
         try:
             return external.located(self.folder or Path(), name).open("rb")
         except (OSError, ValueError) as error:
@@ -138,13 +170,13 @@ class Source:
 
     @cached_property
     def _contents(self) -> tuple[Graph, dict[str, Any]]:
-        from onnxkiln.frontend import reader
+        from onnxkiln.frontend import reader, weights
 
         model = self._parsed()
         names = reader.external_files(model)
         stamps = self._stamps(names)
-        with self._data_folder() as folder:
-            graph = reader.read(model, folder)
+        weights.embed(model, self.attached or {})
+        graph = reader.read(model, self.folder)
         digests = self.digests(names)
         # Else the cache would keep the old weights under the digest of the new.
         for name, _ in stamps.items() ^ self._stamps(names).items():
@@ -159,17 +191,17 @@ class Source:
         reader.override_lengths(model, self.overrides)
         return model
 
-    @contextmanager
-    def _data_folder(self) -> Iterator[Path | None]:
-        if not self.attached:
-            yield self.folder
-            return
-        with tempfile.TemporaryDirectory() as scratch:
-            for name, data in self.attached.items():
-                if (path := Path(scratch, name).resolve()).is_relative_to(Path(scratch).resolve()):
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    path.write_bytes(data)
-            yield Path(scratch)
+
+def _audience_of(path: Path) -> Audience:
+    """A pipe, or a file in memory that has no name, is no more on disk than bytes are."""
+    try:
+        status, folders = path.stat(), [folder.stat() for folder in path.resolve().parents]
+    except OSError:
+        return "process"
+    if not stat.S_ISREG(status.st_mode) or not status.st_nlink:
+        return "process"
+    is_open = status.st_mode & stat.S_IROTH and all(folder.st_mode & stat.S_IXOTH for folder in folders)
+    return "anyone" if is_open else "owner"
 
 
 def read_graph(model: Model) -> Graph:

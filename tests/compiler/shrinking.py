@@ -30,8 +30,10 @@ def all_work_shared():
     """Every kernel with more than one task goes to the pool."""
     compiled = cache.compiled
 
-    def sharing(*units):
-        return compiled(*(re.sub(r"(?<=#define KILN_SHARED_CYCLES )\d+", "0", unit) for unit in units))
+    def sharing(*units, **options):
+        return compiled(
+            *(re.sub(r"(?<=#define KILN_SHARED_CYCLES )\d+", "0", unit) for unit in units), **options
+        )
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cache, "compiled", sharing)

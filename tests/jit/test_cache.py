@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 
+import onnx
 import pytest
 from support import assert_same, model, node, normal
 
@@ -30,8 +31,14 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
+@pytest.fixture(autouse=True)
+def model_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(PROTO, "model.onnx")
+
+
 def check_runs(engine):
-    session = InferenceSession(PROTO, engine=engine)
+    session = InferenceSession("model.onnx", engine=engine)
     assert_same(session.run(None, FEEDS), [FEEDS["x"] @ W], atol=1e-5)
     return session
 
@@ -141,7 +148,8 @@ def test_another_cpu_gets_its_own_library(folder, monkeypatch):
 def test_what_was_used_longest_ago_makes_room(folder, monkeypatch):
     def open_one(seed):
         w = normal(30, 4000, seed=seed)  # half a megabyte
-        session = InferenceSession(model([node("MatMul", "x w")], FEEDS, constants={"w": w}), engine="native")
+        onnx.save(model([node("MatMul", "x w")], FEEDS, constants={"w": w}), "wide.onnx")
+        session = InferenceSession("wide.onnx", engine="native")
         assert_same(session.run(None, FEEDS), [FEEDS["x"] @ w], atol=1e-4)
         return set(folder.glob("*.bin"))
 

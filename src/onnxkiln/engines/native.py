@@ -117,15 +117,18 @@ class Native:
         return variant
 
     def _whole(self, block: Block, *, plain: bool) -> Call:
-        library = self._settings.build(block, [port.name for port in self._graph.inputs] if plain else ())
+        library = self._built(block, [port.name for port in self._graph.inputs] if plain else ())
         call = self._loaded(library)
         self.library = library if plain else self.library
         return call
 
     def _staged(self, block: Block) -> Call:
-        staged = Staged(block, lambda part: self._loaded(self._settings.build(part, ())))
+        staged = Staged(block, lambda part: self._loaded(self._built(part, ())))
         self._settings.notes |= dict.fromkeys(staged.host_nodes, HOST)
         return staged
+
+    def _built(self, block: Block, names: Sequence[str]) -> Library:
+        return self._settings.build(block, names, self._settings.audience)
 
     def _loaded(self, library: Library) -> Call:
         bound = library.bind(self._settings.threads, self._settings.memory)

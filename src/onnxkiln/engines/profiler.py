@@ -18,6 +18,7 @@ from onnxkiln.interpret import Scope, Walker
 from onnxkiln.jit.library import Library
 from onnxkiln.prims.graph import Block
 from onnxkiln.profiles import Profile, Timing
+from onnxkiln.source import Audience
 from onnxkiln.target import this_machine
 from onnxkiln.tensor import Item
 
@@ -28,12 +29,10 @@ _RUNS = range(3, 200)
 def native_profile(graph: Graph, inputs: Sequence[Any], settings: Settings) -> Profile:
     libraries: list[tuple[Module, Array]] = []
 
-    def build(block: Block, names: Sequence[str] = ()) -> Library:
+    def build(block: Block, names: Sequence[str], audience: Audience) -> Library:
         module = Module(this_machine(), timed=True)
-        library = building.build(block, names, module)
-        timers = (ctypes.c_double * (4 * len(module.calls))).in_dll(
-            ctypes.CDLL(str(library.path)), "kiln_timers"
-        )
+        library = building.build(block, names, audience, module)
+        timers = (ctypes.c_double * (4 * len(module.calls))).in_dll(library.code, "kiln_timers")
         libraries.append((module, np.ctypeslib.as_array(timers).reshape(-1, 4)))
         return library
 

@@ -12,6 +12,7 @@ from onnxkiln.engines import building
 from onnxkiln.errors import FallbackWarning
 from onnxkiln.jit.library import Library
 from onnxkiln.prims.graph import Block
+from onnxkiln.source import Audience
 
 
 class Note(NamedTuple):
@@ -31,10 +32,11 @@ class Settings:
     threads: int
     strict: bool
     memory: int = 2**62
+    audience: Audience = "process"
     notes: dict[str, Note] = field(default_factory=dict)
     """By a node's label, or for `WHOLE_GRAPH`."""
     warned: bool = False
-    build: Callable[[Block, Sequence[str]], Library] = building.build
+    build: Callable[[Block, Sequence[str], Audience], Library] = building.build
     lock: threading.RLock = field(default_factory=threading.RLock)
 
     def __post_init__(self) -> None:

@@ -12,6 +12,7 @@ from importlib import resources
 from pathlib import Path
 
 from onnxkiln.errors import InputError
+from onnxkiln.jit.transient import transient_folder
 from onnxkiln.writing import copy_permissions
 
 _CMAKE = "CMakeLists.txt"
@@ -61,7 +62,7 @@ def _set_aside(path: Path) -> None:
 def unpacked(name: str, files: Mapping[str, bytes]) -> Iterator[tuple[Path, Path]]:
     """A temporary folder with an export's code in it, and the C file to compile there."""
     implementation = f'#define {name}_IMPLEMENTATION\n#include "{name}.h"\n'.encode()
-    with tempfile.TemporaryDirectory() as scratch:
+    with transient_folder() as scratch:
         Path(scratch, f"{name}.h").write_bytes(files[f"{name}.h"])
         (source := Path(scratch, f"{name}.c")).write_bytes(files.get(f"{name}.c", implementation))
-        yield Path(scratch), source
+        yield scratch, source

@@ -27,8 +27,10 @@ def built(choices: Choices, sources: Mapping[str, bytes]) -> dict[str, bytes]:
     with folders.unpacked(name, sources) as (folder, source), cache.toolchain_folder() as kept:
         (made := folder / "made").mkdir()
         if choices.library == "static":
-            toolchain.run([*compiler, "-c", source, "-o", compiled := folder / f"{name}.o"], kept)
-            toolchain.run([zig, "ar", "rcsD", made / f"lib{name}.a", compiled], kept)
+            toolchain.run(
+                [*compiler, "-c", source, "-o", compiled := folder / f"{name}.o"], str(folder), kept
+            )
+            toolchain.run([zig, "ar", "rcsD", made / f"lib{name}.a", compiled], str(folder), kept)
         else:
             library = made / _SHARED.get(platform.system, "lib{}.so").format(name)
             naming = {
@@ -36,5 +38,7 @@ def built(choices: Choices, sources: Mapping[str, bytes]) -> dict[str, bytes]:
                 "macos": f"-Wl,-install_name,@rpath/{library.name}",
             }.get(platform.system, f"-Wl,-soname,{library.name}")
             links = ["-lm", *["-pthread"] * (choices.threads > 1)]
-            toolchain.run([*compiler, "-shared", "-s", naming, source, "-o", library, *links], kept)
+            toolchain.run(
+                [*compiler, "-shared", "-s", naming, source, "-o", library, *links], str(folder), kept
+            )
         return {path.name: path.read_bytes() for path in sorted(made.iterdir())}

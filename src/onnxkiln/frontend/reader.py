@@ -76,9 +76,13 @@ def override_lengths(model: onnx.ModelProto, overrides: Sequence[Override]) -> N
 
 def external_files(model: onnx.ModelProto) -> list[str]:
     """The files, relative to the model's folder, that hold its external data."""
+    entries = (entry for tensor in external_tensors(model) for entry in tensor.external_data)
+    return sorted({entry.value for entry in entries if entry.key == "location"})
+
+
+def external_tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
     tensors = [*_tensors(model.graph), *(t for function in model.functions for t in _tensors(function))]
-    tensors = [tensor for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL]
-    return sorted({entry.value for t in tensors for entry in t.external_data if entry.key == "location"})
+    return [tensor for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL]
 
 
 def _tensors(owner: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.TensorProto]:

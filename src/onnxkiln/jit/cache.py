@@ -6,13 +6,15 @@ import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import platformdirs
 
 from onnxkiln.errors import ToolchainError
 from onnxkiln.jit import toolchain, upkeep
+from onnxkiln.jit.transient import transient_folder
+from onnxkiln.source import Audience
 from onnxkiln.target import cpu_identity
 
 
@@ -50,13 +52,22 @@ def own_code() -> bytes:
 
 
 @contextmanager
-def writing() -> Iterator[Path]:
+def writing(audience: Audience) -> Iterator[Path]:
     """A scratch folder. The files left in it join the cache afterwards, in the order of their names."""
     with _as_toolchain_error(), tempfile.TemporaryDirectory(prefix="scratch-", dir=folder()) as scratch:
         yield Path(scratch)
         for path in sorted(filter(Path.is_file, Path(scratch).iterdir())):
+            if audience != "anyone":
+                path.chmod(0o600)
             path.replace(folder() / path.name)
         upkeep.trim(folder())
+
+
+@contextmanager
+def transient() -> Iterator[Path]:
+    """A scratch folder that leaves nothing. Unlike the system's temporary folder, its files may be run."""
+    with _as_toolchain_error(), transient_folder(folder()) as scratch:
+        yield scratch
 
 
 @contextmanager
@@ -89,19 +100,36 @@ def _digest(path: Path) -> bytes:
     return hashlib.sha256(path.read_bytes()).hexdigest().encode()
 
 
-def compiled(*units: str) -> Path:
-    """The shared library for these C sources, which are kept beside it."""
+def compiled(*units: str, audience: Audience) -> Path | bytes:
+    """The shared library for these C sources, which are kept beside it.
+
+    A model's small constants are literals in both. So for this process alone, the result is the library's
+    contents, and the cache gets nothing.
+    """
     library = folder() / f"{key(*units)}.so"
     if not is_intact(library):
+        if audience == "process":
+            return _compiled_in_memory(library.name, units)
         from filelock import FileLock  # slow to import, and a cache hit needs no lock
 
         with _as_toolchain_error(), FileLock(library.with_suffix(".lock")):
             if not is_intact(library):
-                with writing() as scratch:
-                    files = [scratch / f"{library.stem}{f'.{n}' * bool(n)}.c" for n in range(len(units))]
-                    for file, unit in zip(files, units):
-                        file.write_text(unit)
-                    toolchain.build(files, built := scratch / library.name)
+                with writing(audience) as scratch:
+                    _build(units, built := scratch / library.name)
                     built.with_suffix(".sum").write_bytes(_digest(built))
     upkeep.mark_used(library)
     return library
+
+
+@lru_cache(maxsize=64)
+def _compiled_in_memory(name: str, units: tuple[str, ...]) -> bytes:
+    with transient() as scratch:
+        _build(units, scratch / name)
+        return (scratch / name).read_bytes()
+
+
+def _build(units: tuple[str, ...], library: Path) -> None:
+    files = [library.with_suffix(f".{n}.c" if n else ".c") for n in range(len(units))]
+    for file, unit in zip(files, units):
+        file.write_text(unit)
+    toolchain.build(files, library)

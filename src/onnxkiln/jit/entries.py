@@ -33,6 +33,8 @@ def _key(source: Source) -> str:
 
 
 def store(source: Source, signature: Signature, library: Library) -> None:
+    if source.audience == "process" or not isinstance(library.file, Path):
+        return
     if any(node.operator and node.operator.custom for node in source.graph.all_nodes()):
         return  # the key says nothing of a user's Python code
     record = {
@@ -46,16 +48,16 @@ def store(source: Source, signature: Signature, library: Library) -> None:
             [(s.name, dtypes.NAMES[s.dtype], s.rank) for s in side]
             for side in (library.inputs, library.outputs)
         ],
-        "library": library.path.name,
+        "library": library.file.name,
         "weights": library.weights.size,
         "checksum": zlib.crc32(library.weights.data),
         "external": source.pinned,
     }
     key, text = _key(source), json.dumps(record)
-    with cache.writing() as scratch:
+    with cache.writing(source.audience) as scratch:
         # Named after the record, so that a damaged record finds no weights.
         library.weights.tofile(scratch / f"{cache.key(key, text)}.bin")
-    with cache.writing() as scratch:
+    with cache.writing(source.audience) as scratch:
         (scratch / f"{key}.json").write_text(text)
 
 

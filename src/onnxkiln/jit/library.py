@@ -5,7 +5,7 @@ import os
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from onnxkiln import runs, stopping
 from onnxkiln.dtypes import Array, DType
 from onnxkiln.errors import OperandError, ToolchainError
 from onnxkiln.jit import cache as disk
+from onnxkiln.source import Audience
 
 _UNUSUAL = -1
 
@@ -33,17 +34,19 @@ def _packaged(*names: str) -> str:
     return "".join(resources.files("onnxkiln").joinpath(name).read_text() for name in names)
 
 
-def compiled(first: str, *others: str) -> Path:
+def compiled(first: str, *others: str, audience: Audience) -> Path | bytes:
     """The library for a module's units, with the entry points that the bridge calls."""
     types = _packaged("cgen/runtime/kiln_types.h")
-    return disk.compiled(types + first + _packaged("jit/entry.c"), *(types + unit for unit in others))
+    return disk.compiled(
+        types + first + _packaged("jit/entry.c"), *(types + unit for unit in others), audience=audience
+    )
 
 
 @cache
 def _bridge() -> ctypes.PyDLL:
     head = f"#define _POSIX_C_SOURCE 200809L\n#define KILN_OBJECT_SIZE {object.__basicsize__}\n"
     source = head + _packaged("cgen/runtime/kiln_types.h", "cgen/runtime/kiln_pool.h", "jit/bridge.c")
-    bridge = loaded(ctypes.PyDLL, disk.compiled(source))
+    bridge = loaded(ctypes.PyDLL, disk.compiled(source, audience="anyone"))
     bridge.kiln_dictionaries.argtypes = [ctypes.py_object] * 3
     bridge.kiln_bind.restype = bridge.kiln_dictionaries.restype = ctypes.py_object
     api = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]
@@ -57,9 +60,14 @@ def _entropy() -> ctypes.c_uint64:
     return ctypes.c_uint64(int.from_bytes(os.urandom(8)))
 
 
-def loaded(kind: type[ctypes.CDLL], path: Path) -> Any:
+def loaded(kind: type[ctypes.CDLL], library: Path | bytes) -> Any:
+    if isinstance(library, bytes):
+        with disk.transient() as scratch:
+            # The loader takes a name that it has seen for the library that had it.
+            (path := scratch / f"{disk.key(library)}.so").write_bytes(library)
+            return loaded(kind, path)
     try:
-        return kind(str(path))
+        return kind(str(library))
     except OSError as error:
         raise ToolchainError(f"cannot load a compiled library: {error}") from error
 
@@ -71,14 +79,21 @@ def aligned_bytes(count: int) -> Array:
 
 @dataclass(frozen=True)
 class Library:
-    path: Path
+    file: Path | bytes
+    """Its place in the cache, or its contents."""
     weights: Array
     inputs: Sequence[Socket]
     outputs: Sequence[Socket]
 
+    @cached_property
+    def code(self) -> ctypes.CDLL:
+        code: ctypes.CDLL = loaded(ctypes.CDLL, self.file)
+        weakref.finalize(self, _unload, code._handle).atexit = False
+        return code
+
     def bind(self, threads: int, memory_limit: int) -> Callable[[Any], Any]:
         """The bridge's function for this model. See `bridge.c` for what it takes and returns."""
-        code, bridge = loaded(ctypes.CDLL, self.path), _bridge()
+        code, bridge = self.code, _bridge()
         entries = [ctypes.cast(f, ctypes.c_void_p).value for f in (code.kiln_model, code.kiln_model_release)]
         ports = [
             n for port in (*self.inputs, *self.outputs) for n in (id(port.name), id(port.dtype), port.rank)
@@ -87,12 +102,16 @@ class Library:
         table = np.array([*entries, self.weights.ctypes.data, *counts, 0, *ports], np.uint64)
         function = bridge.kiln_bind(ctypes.py_object((table, self)))
         # At exit a daemon thread may still be running the model.
-        weakref.finalize(function, _close, table, code._handle).atexit = False
+        weakref.finalize(function, _close, table, self).atexit = False
         return function  # type: ignore[no-any-return]
 
 
-def _close(table: Array, handle: int) -> None:
+def _close(table: Array, library: Library) -> None:
+    """This calls the library, so it must still be loaded."""
     _bridge().kiln_close(ctypes.c_void_p(table.ctypes.data))
+
+
+def _unload(handle: int) -> None:
     ctypes.CDLL(None).dlclose(ctypes.c_void_p(handle))  # which ctypes never does
 
 

@@ -76,9 +76,10 @@ def build(sources: Sequence[Path], library: Path) -> None:
             run([*command(), *_LINK_FLAGS, *objects, "-o", library], scratch)
 
 
-def run(arguments: Sequence[str | Path], scratch: str) -> None:
-    """Run a compiler. zig keeps what it makes along the way in the scratch folder."""
-    environment = os.environ | dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), scratch)
+def run(arguments: Sequence[str | Path], scratch: str, kept: str | None = None) -> None:
+    """Run a compiler. What it makes from the sources goes in `scratch`, and zig's own libraries in `kept`."""
+    folders = {"TMPDIR": scratch, "ZIG_LOCAL_CACHE_DIR": scratch, "ZIG_GLOBAL_CACHE_DIR": kept or scratch}
+    environment = os.environ | folders
     try:
         done = subprocess.run(arguments, env=environment, capture_output=True, text=True, errors="replace")
     except OSError as error:

@@ -123,7 +123,7 @@ class Compiled(_Opaque):
     strict = True
 
     def _values(self, names: Sequence[str]) -> dict[str, Any]:
-        settings = Settings(self.threads, self.strict, warned=True)
+        settings = Settings(self.threads, self.strict, audience=self.source.audience, warned=True)
         values = Native(self.graph.pruned(names), settings)(self.inputs)
         if not self.strict and names == self.output_names:
             self.remarks += (f"In {self.name}, {what}: {note.text}." for what, note in settings.notes.items())

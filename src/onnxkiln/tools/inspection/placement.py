@@ -56,7 +56,7 @@ def _in_pieces(graph: Graph, inputs: Sequence[Any] | None) -> tuple[dict[str, Pl
     """The engine decides where to cut. It can go past a cut only with the values that arrive there."""
     known: dict[str, Place] = {}
 
-    def build(block: Block, names: Sequence[str]) -> Library:
+    def build(block: Block, *_: object) -> Library:
         known.update((node.origin, _NATIVE) for node in block.walk())
         return cast(Library, _Unbuilt())
 

@@ -55,7 +55,7 @@ class Subject:
             inputs=inputs,
             profile=None
             if inputs is None
-            else native_profile(running, inputs, Settings(threads, strict=False)),
+            else native_profile(running, inputs, Settings(threads, strict=False, audience=source.audience)),
         )
 
     def type_name(self, name: str) -> str | None:
