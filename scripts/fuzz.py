@@ -1,4 +1,4 @@
-"""Compare random graphs between the engines, inference, onnxruntime and sanitized exports.
+"""Judge the engines, inference, onnxruntime and sanitized exports on random graphs.
 
 With --damage, check instead that damaged copies of each are refused with a message, or run.
 
@@ -81,9 +81,7 @@ def main():
     )
     parser.add_argument("--damage", action="store_true", help=f"try {damage.COPIES} damaged copies of each")
     args = parser.parse_args()
-    check, heading = (
-        (damage.trial, "Copies") if args.damage else (trial.trial, "The NumPy engine agreed with")
-    )
+    check, heading = (damage.trial, "Copies") if args.damage else (trial.trial, "Graphs judged in")
     totals, failed, start = Counter(), [], time.monotonic()
     for seed, outcome in outcomes(check, range(args.first, args.first + args.graphs), args.jobs, args.keep):
         if isinstance(outcome, str):

@@ -1,7 +1,7 @@
 """Random valid graphs that stress fusion, layouts and placement.
 
-A graph grows one move at a time. Each is run in NumPy on every set of feeds, and kept if it works on all
-of them and rounding cannot change its result much. So the generator needs no shape rules of its own.
+A graph grows one move at a time. The judge runs each on every set of feeds, and it is kept if it works on all
+of them and its bounds are narrow. So the generator needs no shape rules of its own.
 """
 
 import copy
@@ -10,7 +10,8 @@ import random
 
 import ml_dtypes
 import numpy as np
-from compiler import rounding
+from compiler import judge
+from compiler.bounds import Bounds, Undecided
 from compiler.moves import Unfit, control, layers, need, scalars, shapes
 from onnx import helper
 from support import model, normal
@@ -34,21 +35,26 @@ _RARE = [
     np.uint64,
 ]
 _MOST_ELEMENTS = 30_000
+_WIDEST_BOUNDS = 0.02
+"""As a share of the value's largest element."""
 _OPSET = 23
 _MOVES = [*scalars.MOVES, *shapes.MOVES, *layers.MOVES, *control.MOVES]
 _STYLES = {
     "mixed": _MOVES,
     "fused": [*layers.FUSED, *shapes.FUSED, *scalars.FUSED],
     "layered": [*_MOVES, *layers.CHAINED * 16, *shapes.CHAINED * 5, *scalars.CHAINED * 8],
+    "image": [*layers.ON_IMAGES * 3, *scalars.ON_IMAGES * 2, *shapes.CHAINED],
 }
-"""A fused graph makes a few deep kernels. A layered one is mostly products, one after another."""
+"""A fused graph makes a few deep kernels. A layered one is mostly products, one after another. An image has
+enough channels to tempt a compiler into convolving by tiles, and starts with a convolution."""
+_STYLE_BY_SEED = [*["mixed", "fused", "layered"] * 3, "image", "image"]
 
 
 class Grower:
     def __init__(self, seed):
         self.random = rng = random.Random(seed)
-        self.style, self.depth = list(_STYLES)[seed % len(_STYLES)], 0
-        layered = self.style == "layered"
+        self.style, self.depth = _STYLE_BY_SEED[seed % len(_STYLE_BY_SEED)], 0
+        layered = self.style in ("layered", "image")
         self.exotic = not layered and rng.random() < 0.4  # onnxruntime has few kernels for the rare types
         self.types = [np.dtype(each) for each in _COMMON + _RARE * self.exotic]
         self._numbers, self._noise = itertools.count(), np.random.default_rng(seed)
@@ -57,16 +63,24 @@ class Grower:
         ]
         if layered and rng.random() < 0.5:  # a batch, which may run in slices
             declared = ["n", *("m" if n == "n" else n for n in declared[1:])]
+        if self.style == "image":
+            declared = self._image_shape()
         self.shapes = {"x": declared, "z": [n if rng.random() < 0.7 else 1 for n in declared]}
         first = rng.choice(self.types if self.style == "mixed" else self.types[:6])
+        if self.style == "image":
+            first = np.dtype(np.float32)
         types = {"x": first, "z": rng.choice([first, first, rng.choice(self.types)])}
         sizes = [(rng.choice([3, 7]), 11), *rng.sample(_SIZES, rng.randint(0, 2))]
         self.feed_sets = [self._feeds(types, n=n, m=m) for n, m in sizes]
         self.nodes, self.constants = [], {}
-        self.values = {
-            name: [feeds[name] for feeds in self.feed_sets for _ in rounding.SIGNS] for name in ("z", "x")
-        }
-        """For each set of feeds in turn, the value as it is, and with rounding errors of each sign."""
+        self.values = {name: [Bounds.exactly(feeds[name]) for feeds in self.feed_sets] for name in ("z", "x")}
+        """The bounds of each value, for each set of feeds."""
+
+    def _image_shape(self):
+        if self.chance(0.25):
+            return [1, 128, self.random.choice([66, 75])]
+        sides = (self.random.choice([8, 13, 14, 18, "m"]) for _ in range(2))
+        return [self.random.choice([1, 1, 2]), self.random.choice([16, 19, 32]), *sides]
 
     def _feeds(self, types, **sizes):
         return {x: self.array([sizes.get(n, n) for n in self.shapes[x]], types[x]) for x in self.shapes}
@@ -98,27 +112,27 @@ class Grower:
 
     def grow(self, count):
         """The model, with about so many values. Most of those that nothing reads are its outputs."""
+        if self.style == "image":
+            self.extend(1, [layers.filter_image], "x")
+            count = min(count, 8)
         self.extend(count - len(self.values))
         *names, last = self.values
         read = set(_reads(self.nodes))
         unread = [name for name in names[2:] if name not in read]
         others = self.random.sample(names, self.random.randint(0, 1 + (self.style == "mixed")))
+        if self.style == "image":
+            others.append([*names, last][2])
         self.outputs = list(dict.fromkeys([last, *unread[-4:], *others]))
         return self._model(self.nodes, self.feed_sets[0], self.outputs, self.shapes)
 
-    def tolerances(self, position):
-        """How far each output may be from NumPy's, on one set of feeds."""
-        count = len(rounding.SIGNS)
-        return [rounding.tolerance(*self.values[y][position * count :][:count]) for y in self.outputs]
-
-    def extend(self, count):
+    def extend(self, count, moves=None, x=None):
         goal = len(self.values) + count
         while len(self.values) < goal:
             y = self.name()
             try:
-                nodes = self.random.choice(_STYLES[self.style])(self, self.pick(), y)
+                nodes = self.random.choice(moves or _STYLES[self.style])(self, x or self.pick(), y)
                 self.values[y] = self._results(nodes, y)
-            except (Unfit, onnxkiln.OnnxkilnError):
+            except (Unfit, Undecided, onnxkiln.OnnxkilnError):
                 continue
             self.nodes += nodes
 
@@ -136,17 +150,16 @@ class Grower:
     def _results(self, nodes, y):
         feeds = {name: self[name] for name in _reads(nodes) if name in self.values}
         graph, results = read_graph(self._model(nodes, feeds, [y], dict.fromkeys(feeds))), []
-        for start in range(0, len(self.values["x"]), len(rounding.SIGNS)):
-            operands = [[self.values[x][start + i] for x in feeds] for i in range(len(rounding.SIGNS))]
+        for position in range(len(self.feed_sets)):
             with limits.memory(64 * _MOST_ELEMENTS):
-                exact, *others = rounding.outcomes(graph, operands, self._noise.integers(2**32))
-            results += [exact, *others]
-            need(exact.size < _MOST_ELEMENTS and exact.ndim == results[0].ndim < 6)
-            need((results[0].size > 0 or self.random.random() < 0.1) and rounding.is_stable(exact, *others))
+                results += judge.output_bounds(graph, [self.values[x][position] for x in feeds])
+            first, latest = results[0].array, results[-1].array
+            need(latest.size < _MOST_ELEMENTS and latest.ndim == first.ndim < 6)
+            need((first.size > 0 or self.random.random() < 0.1) and _is_tame(results[-1]))
         return results
 
     def __getitem__(self, name):
-        return self.values[name][0]
+        return self.values[name][0].array
 
     def name(self):
         return f"v{next(self._numbers)}_"
@@ -193,6 +206,13 @@ class Grower:
 
     def one_of(self, words):
         return self.random.choice(words.split())
+
+
+def _is_tame(x):
+    if not x.is_float:
+        return not x.inexact.any()
+    largest = np.maximum(-x.low, x.high).max(initial=1)
+    return largest < 1e3 and (x.high - x.low).max(initial=0) <= _WIDEST_BOUNDS * largest
 
 
 def _reads(nodes):

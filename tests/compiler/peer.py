@@ -1,25 +1,35 @@
 """Where onnxruntime is no oracle. Each rule looks at one node as it ran, and its docstring is the reason."""
 
+from dataclasses import dataclass, field
+
 import numpy as np
-from compiler.rounding import Watcher
 
 from onnxkiln import dtypes
+from onnxkiln.interpret import Walker
+from onnxkiln.tensor import Tensor, trace
 
 _RULES = []
 
 
-def objections(graph, feeds):
-    """The names of the rules that this run meets."""
-    found = set()
+@dataclass
+class _Watcher(Walker):
+    met: set = field(default_factory=set)
 
-    def look(node, inputs, results):
-        found.update(
-            rule.__name__ for ops, rule in _RULES if node.op_type in ops and rule(node, inputs, results[0])
-        )
+    def step(self, node, scope):
+        results = super().step(node, scope)
+        rules = [rule for ops, rule in _RULES if node.op_type in ops]
+        if rules and trace.current() is None:
+            inputs = [scope[x].numpy() for x in node.inputs if isinstance(scope[x], Tensor)]
+            self.met.update(rule.__name__ for rule in rules if rule(node, inputs, results[0].numpy()))
         return results
 
-    Watcher(look).on(graph, feeds.values())
-    return sorted(found)
+
+def objections(graph, feeds):
+    """The names of the rules that this run meets."""
+    watcher = _Watcher()
+    with np.errstate(all="ignore"):
+        watcher.run_on(graph, feeds.values())
+    return sorted(watcher.met)
 
 
 def _rule(ops):
@@ -31,10 +41,10 @@ def _is_whole(x):
 
 
 @_rule("Div Mod")
-def undefined_division(node, inputs, y):
-    """ONNX gives no result for these, and the processor traps."""
+def overflowing_division(node, inputs, y):
+    """ONNX gives no result for this, and the processor traps."""
     a, b = inputs
-    return _is_whole(y) and ((b == 0).any() or ((a == dtypes.limits(a.dtype)[0]) & (b == -1)).any())
+    return _is_whole(y) and ((a == dtypes.limits(a.dtype)[0]) & (b == -1)).any()
 
 
 @_rule("Cast CastLike")

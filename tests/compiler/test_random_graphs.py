@@ -3,8 +3,8 @@
 import os
 
 import pytest
-from compiler import damage
-from compiler.trial import trial
+from compiler import damage, long_sums
+from compiler.trial import long_trial, trial
 
 FIRST, _, LAST = os.environ.get("ONNXKILN_TEST_GRAPHS", "0-30").partition("-")
 SEEDS = range(int(FIRST), int(LAST))
@@ -15,6 +15,12 @@ SEEDS = range(int(FIRST), int(LAST))
 def test_a_random_graph_gives_the_same_everywhere(seed, tmp_path, monkeypatch):
     monkeypatch.setenv("ONNXKILN_CACHE_DIR", str(tmp_path / "cache"))
     assert trial(seed, tmp_path)["native"]
+
+
+@pytest.mark.parametrize(("seed", "summing"), list(enumerate(long_sums.CASES)))
+def test_a_long_sum_does_not_drift(seed, summing, tmp_path, monkeypatch):
+    monkeypatch.setenv("ONNXKILN_CACHE_DIR", str(tmp_path / "cache"))
+    long_trial(summing, seed)
 
 
 @pytest.mark.parametrize("seed", SEEDS[::10])

@@ -1,6 +1,7 @@
 """Moves with bodies. A body grows like any graph, so they nest, and read values from outside."""
 
 import numpy as np
+from compiler.bounds import Bounds
 from compiler.moves import need, shapes
 from support import graph, node, port
 
@@ -41,7 +42,7 @@ def _trips(g, y):
 
 def loop(g, x, y):
     """There are two states, and the second may take the first one's place."""
-    counter = [np.array(0)] * len(g.values[x])
+    counter = [Bounds.exactly(np.array(0))] * len(g.values[x])
     nodes = _body(g, x, f"{y}n", **{f"{y}i": counter, f"{y}p": g.values[x], f"{y}s": g.values[x]})
     nodes += _condition(g, f"{y}n", f"{y}g") if g.chance(0.3) else [node("Identity", f"{y}c", f"{y}g")]
     nodes += [node("Identity", y + g.one_of("s p n"), f"{y}q"), *_total(g, f"{y}n", f"{y}r")]
@@ -55,7 +56,7 @@ def loop(g, x, y):
 def scan(g, x, y):
     axis = g.axis(x)
     need(all(0 < each.shape[axis] < 20 for each in g.values[x]))
-    rows = [np.asarray(each.take(0, axis)) for each in g.values[x]]
+    rows = [each.moved(lambda ends: ends.take(0, axis)) for each in g.values[x]]
     outer = g.inner(**{f"{y}s": rows})
     nodes = [*_body(outer, f"{y}s", f"{y}r", **{f"{y}e": rows}), node("Max", f"{y}s {y}e", f"{y}n")]
     body = graph(nodes, [port(y + name, g[x].dtype) for name in "se"], f"{y}n {y}r")

@@ -1,10 +1,17 @@
 """Moves that combine many elements: reductions, products and windows."""
 
+import functools
+
 import numpy as np
 from compiler.moves import need, scalars
 from support import node
 
 _COLUMNS = [1, 2, 3, 4, 5, 8, 9, 16, 19, 70]
+_FILTERS = {
+    3: [[1, 1, 1], [1, 2, 1], [-1, 0, 1], [1, -2, 1], [0, 1, 0], [0.25, 0.5, 0.25]],
+    5: [[1, 1, 1, 1, 1], [1, 4, 6, 4, 1], [-1, -2, 0, 2, 1], [0, 0, 1, 0, 0]],
+}
+"""By their taps: boxes, blurs, differences and the identity, along one axis."""
 
 
 def reduce(g, x, y):
@@ -132,10 +139,26 @@ def convolve(g, x, y):
 
 
 def convolve_plainly(g, x, y):
-    """With enough channels, this is Winograd's."""
     rank, taps = _spatial(g, x), g.random.choice([1, 3, 3])
     weights = g.weights(x, g.random.choice([16, 32]), g[x].shape[1], *[taps] * rank)
     return [node("Conv", f"{x} {weights}", y, pads=[taps // 2 * g.flag()] * 2 * rank)]
+
+
+def filter_image(g, x, y):
+    """Between many channels, with weights that are as if trained, or pruned, or made by hand."""
+    rank, channels = _spatial(g, x), g[x].shape[1]
+    need(rank < 3 and g[x].dtype == np.float32 and channels <= 128)
+    taps, features = (g.random.choice([3, 5]), 128) if rank == 1 else (3, g.random.choice([16, 24, 32]))
+    weights = g.array((features, channels, *[taps] * rank), g[x].dtype, (channels * taps**rank) ** -0.5)
+    match g.one_of("trained trained trained pruned made"):
+        case "pruned":
+            weights *= g.array(weights.shape[2:], np.dtype(bool))
+        case "made":
+            read = np.eye(features, channels) if g.flag() else np.ones((features, channels))
+            lines = [g.random.choice(_FILTERS[taps]) for _ in range(rank)]
+            weights = functools.reduce(np.multiply.outer, lines, read)
+    operands = f"{x} {g.constant(weights, np.float32)} {g.weights(x, features) if g.chance(0.3) else '_'}"
+    return [node("Conv", operands, y, pads=[taps // 2 * g.flag()] * 2 * rank)]
 
 
 def pool(g, x, y):
@@ -169,6 +192,7 @@ def recur(g, x, y):
 
 
 CHAINED = [matmul, matmul, attend, convolve, convolve_plainly, shrink, softmax]
+ON_IMAGES = [filter_image, filter_image, convolve, shrink, pool, normalize_channels]
 MOVES = [
     *[reduce, matmul] * 4,
     *[convolve, softmax] * 2,

@@ -42,9 +42,22 @@ def positive(g, x, y, like=None):
     return [node("Abs", x, f"{y}a"), node("Add", f"{y}a {half}", f"{y}p"), node(*last, y)]
 
 
+def _divided(g, op, a, b, y, like, **attributes):
+    """An integer divisor of 0 is an error, and so becomes 1."""
+    if kind(g[like]) not in "iu":
+        return [node(op, f"{a} {b}", y, **attributes)]
+    return [
+        node("Equal", f"{b} {g.constant(0, g[like].dtype)}", f"{y}z"),
+        node("CastLike", f"{y}z {b}", f"{y}o"),
+        node("Add", f"{b} {y}o", f"{y}d"),
+        node(op, f"{a} {y}d", y, **attributes),
+    ]
+
+
 def binary(g, x, y):
     need(kind(g[x]) in _BINARY)
-    return [node(g.one_of(_BINARY[kind(g[x])]), " ".join(g.random.sample([x, g.operand(x)], 2)), y)]
+    op, operands = g.one_of(_BINARY[kind(g[x])]), g.random.sample([x, g.operand(x)], 2)
+    return _divided(g, op, *operands, y, x) if op in ("Div", "Mod") else [node(op, " ".join(operands), y)]
 
 
 def by_scalar(g, x, y):
@@ -54,7 +67,7 @@ def by_scalar(g, x, y):
 
 
 def remainder(g, x, y):
-    return [node("Mod", f"{x} {g.operand(x)}", y, fmod=1)]
+    return _divided(g, "Mod", x, g.operand(x), y, x, fmod=1)
 
 
 def shift(g, x, y):
@@ -63,6 +76,11 @@ def shift(g, x, y):
 
 def compare(g, x, y):
     return [node(g.one_of("Less LessOrEqual Greater GreaterOrEqual Equal"), f"{x} {g.operand(x)}", y)]
+
+
+def is_zero(g, x, y):
+    """A partial convolution finds its holes in this way."""
+    return [node("Equal", f"{x} {g.constant(0, g[x].dtype)}", f"{y}z"), node("CastLike", f"{y}z {x}", y)]
 
 
 def where(g, x, y):
@@ -106,6 +124,7 @@ def quantize(g, x, y):
 
 
 CHAINED = [unary, binary]
+ON_IMAGES = [unary, unary, binary, is_zero]
 FUSED = [*[binary] * 6, *[unary] * 3, *[cast, where] * 2, positive, by_scalar, clip, quantize]
 MOVES = [*[unary, cast] * 4, *[binary] * 8, *[by_scalar, where] * 2]
 MOVES += [positive, remainder, shift, compare, clip, cast_like, narrow, quantize]
