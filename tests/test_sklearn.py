@@ -11,7 +11,7 @@ from sklearn.model_selection import cross_val_score
 from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
-from support import model, node, normal, package
+from support import model, node, normal, package, port
 
 import onnxkiln
 
@@ -81,3 +81,66 @@ def test_scores_are_not_passed_off_as_probabilities(wrap):
     session = interpreted(model([node("Neg", "x")], {"x": X}))
     with pytest.raises(onnxkiln.InputError, match="no probability"):
         wrap(session, classes=[0, 1, 2]).predict_proba(X)
+
+
+LOGITS = np.float32([[-2], [0.3], [0.7]])
+
+
+def single_score(nodes, output="y"):
+    constants = {"w": np.float32([[1]]), "b": np.float32([0])}
+    return interpreted(model(nodes, {"x": LOGITS}, output, constants, shapes={"x": ["n", 1]}))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "output"),
+    [
+        ([node("Gemm", "x w b")], "y"),
+        ([node("MatMul", "x w", "h"), node("Add", "h b", "s"), node("Flatten", "s")], "y"),
+        ([node("Identity", "x", "logits")], "logits"),
+        ([node("Sigmoid", "x")], "y"),
+    ],
+)
+def test_a_single_logit_is_cut_at_zero_and_a_probability_at_a_half(wrap, nodes, output):
+    estimator = wrap(single_score(nodes, output), classes=["yes", "no"])
+    assert estimator.predict(LOGITS).tolist() == ["yes", "no", "no"]
+    assert estimator.predict(LOGITS[1:]).tolist() == ["no", "no"]
+
+
+def test_a_single_score_that_may_be_either_is_refused(wrap):
+    estimator = wrap(single_score([node("Identity", "x")]), classes=[0, 1])
+    assert estimator.predict(LOGITS).tolist() == [0, 1, 1]
+    with pytest.raises(onnxkiln.InputError, match="if it is a logit"):
+        estimator.predict(LOGITS[1:])
+
+
+def test_logits_between_zero_and_one_are_no_probabilities(wrap):
+    with pytest.raises(onnxkiln.InputError, match="no probability"):
+        wrap(single_score([node("Gemm", "x w b")]), classes=[0, 1]).predict_proba(LOGITS[1:])
+
+
+@pytest.mark.parametrize("classes", [["cat", "ant", "bee"], [2, 0, 1]])
+@pytest.mark.parametrize("kind", ["zipmap", "tensor", "argmax"])
+def test_classes_rename_the_label_as_they_do_the_columns(wrap, kind, classes):
+    original = LogisticRegression().fit(X, X.argmax(1))
+    proto, positions = to_onnx(original, X, options={"zipmap": kind == "zipmap"}), original.predict(X)
+    if kind == "argmax":
+        nodes = [node("ArgMax", "x", "label", axis=1), node("Softmax", "x")]
+        proto, positions = model(nodes, {"x": X}, [port("label", np.int64), port("y")]), X.argmax(1)
+    estimator = wrap(interpreted(proto), classes=classes)
+    assert estimator.predict(X).tolist() == np.array(classes)[positions].tolist()
+    assert estimator.classes_[estimator.predict_proba(X).argmax(1)].tolist() == estimator.predict(X).tolist()
+
+
+def test_the_fitted_columns_outlast_set_params(wrap):
+    session = interpreted(model([node("Neg", "x")], {"x": X}))
+    frame = pd.DataFrame(X, columns=list("abc"))
+    estimator = wrap(session).fit(frame).set_params(output_name="y", model=session)
+    np.testing.assert_array_equal(estimator.transform(frame[list("cab")]), -X)
+
+
+def test_an_array_with_its_axes_in_another_order_is_refused(wrap):
+    images = normal(5, 3, 2, 4)
+    estimator = wrap(interpreted(model([node("Neg", "x")], {"x": images})))
+    np.testing.assert_array_equal(estimator.transform(images), -images.reshape(5, -1))
+    with pytest.raises(onnxkiln.InputError, match=r"shape \[2, 4, 3\]"):
+        estimator.transform(images.transpose(0, 2, 3, 1))

@@ -60,6 +60,10 @@ def _array(value: Any, dtype: DType | None, name: str) -> Array:
         array = np.asarray(value, object if dtype == STRING else None)
         if dtype == STRING:
             plain = set(map(type, array.ravel().tolist())) <= {str}  # spares a Python call for each string
+            if not plain and (
+                value is None or getattr(getattr(value, "dtype", None), "kind", "O") in "biufc"
+            ):
+                raise TypeError(f"expected strings, found {getattr(value, 'dtype', None)}")
             return array if plain else np.asarray(np.frompyfunc(_text, 1, 1)(array), object)
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
         raise InputError(f"the input '{name}' cannot be read as a tensor: {error}") from error
@@ -95,6 +99,7 @@ def _fitted(value: Any, numbers: Array, dtype: DType) -> Array | None:
 def _text(item: object) -> str:
     if isinstance(item, bytes):
         return item.decode()
-    if isinstance(item, str):
+    # A missing value is "nan" or "None", as in onnxruntime and in the categories that skl2onnx stores.
+    if isinstance(item, str | int | float | np.number | np.bool_ | None) or type(item).__name__ == "NAType":
         return str(item)
     raise TypeError(f"expected strings, found {item!r}")

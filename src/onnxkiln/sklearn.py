@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -16,10 +16,10 @@ from onnxkiln.errors import InputError
 from onnxkiln.inference import infer_shapes
 from onnxkiln.session import InferenceSession, signature_of, source_of
 from onnxkiln.source import Model
-from onnxkiln.tables import frames
+from onnxkiln.tables import frames, mapping
 from onnxkiln.tables.extras import needs
+from onnxkiln.tables.header import Header
 from onnxkiln.tables.job import Job, Plan
-from onnxkiln.tables.mapping import Header
 from onnxkiln.tables.predictor import Output, Predictor, class_labels, producer
 
 with needs("sklearn"):
@@ -28,6 +28,13 @@ with needs("sklearn"):
     from sklearn.utils.metaestimators import available_if
 
 __all__ = ["OnnxEstimator"]
+
+_Scale = Literal["probability", "logit", "unknown"]
+
+_RELAYS = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+_PRODUCTS = ("Conv", "Gemm", "MatMul")
+_CHOICES = ("ArgMax", "ArgMin", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Round")
+"""Operators whose result is the position of a class."""
 
 
 @dataclass(frozen=True)
@@ -40,13 +47,17 @@ class _Roles:
     probabilities: Output | None
     classes: Array | None
     """In the order of the model's columns."""
+    own_labels: Sequence[Any] | None = None
+    """What the label output calls each of `classes`, if they were given and rename its values."""
+    scale: _Scale = "unknown"
+    """What `probabilities` really holds."""
 
 
 class OnnxEstimator(base.TransformerMixin, base.BaseEstimator):  # type: ignore[misc]
     """A trained model, or an `InferenceSession`, as a classifier, a regressor or a transformer.
 
     `output_name` is the value that `transform` gives, and that a regressor predicts. `classes` names the
-    columns of probabilities, for a model that does not.
+    model's classes, in the order of its columns.
     """
 
     def __init__(
@@ -56,8 +67,7 @@ class OnnxEstimator(base.TransformerMixin, base.BaseEstimator):  # type: ignore[
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in ("model", "output_name", "classes"):
-            for stale in ("_roles", "_columns"):
-                self.__dict__.pop(stale, None)
+            self.__dict__.pop("_roles", None)
         super().__setattr__(name, value)
 
     @cached_property
@@ -69,9 +79,11 @@ class OnnxEstimator(base.TransformerMixin, base.BaseEstimator):  # type: ignore[
         """Learns nothing but which columns feed the model, so that later they may come in any order."""
         self._columns: Sequence[str] = ()
         utils.validation.validate_data(self, X, skip_check_array=True)
-        _, plan = self._planned(X, self._roles.features)
+        frame, plan = self._planned(X, self._roles.features)
         if frames.kind_of(X):
-            self._columns = plan.features
+            self._columns = sorted(
+                plan.features, key={n: i for i, n in enumerate(frame.header.names)}.__getitem__
+            )
         return self
 
     @property
@@ -83,19 +95,34 @@ class OnnxEstimator(base.TransformerMixin, base.BaseEstimator):  # type: ignore[
     def predict(self, X: Any) -> Array:
         roles = self._roles
         if roles.label is None and roles.probabilities is not None:
-            return np.asarray(self.classes_[self._scores(X).argmax(1)])
+            scores = self._matrix(X, roles.probabilities)
+            if scores.shape[1] == 1 and roles.classes is not None and len(roles.classes) == 2:
+                return np.asarray(roles.classes[_is_second_class(scores[:, 0], roles).astype(int)])
+            return np.asarray(self.classes_[self._by_class(scores).argmax(1)])
         y = self._matrix(X, roles.label or roles.features)
-        if roles.classes is not None and not set(y.ravel().tolist()) <= set(roles.classes.tolist()):
-            raise InputError(f"the model gave labels outside {self.classes_}; name them all with `classes`")
+        if roles.classes is not None:
+            own = roles.own_labels or roles.classes.tolist()
+            positions = {label: n for n, label in enumerate(own)}
+            labels = y.ravel().tolist()
+            if not set(labels) <= positions.keys():
+                raise InputError(f"the model gave labels outside {own}; name them all with `classes`")
+            if roles.own_labels:
+                y = roles.classes[list(map(positions.__getitem__, labels))].reshape(y.shape)
         return y[:, 0] if y.shape[1] == 1 else y
 
     @available_if(lambda self: self._roles.probabilities is not None)  # type: ignore[untyped-decorator]
     def predict_proba(self, X: Any) -> Array:
         """A column for each of `classes_`."""
-        scores = self._scores(X)
-        if (outside := scores[(scores < -1e-4) | (scores > 1 + 1e-4)]).size:
-            raise InputError(f"the model gave the score {outside[0]}, which is no probability; use transform")
-        return scores
+        roles = self._roles
+        assert roles.probabilities is not None
+        scores = self._matrix(X, roles.probabilities)
+        _require_probabilities(scores)
+        # Logits may all fall between 0 and 1 by chance.
+        if roles.scale == "logit" and (scores.shape[1] == 1 or not np.allclose(scores.sum(1), 1, atol=1e-3)):
+            raise InputError(
+                f"{roles.probabilities.name!r} is a logit, which is no probability; use transform"
+            )
+        return self._by_class(scores)
 
     def transform(self, X: Any) -> Array:
         return self._matrix(X, self._roles.features)
@@ -121,11 +148,10 @@ class OnnxEstimator(base.TransformerMixin, base.BaseEstimator):  # type: ignore[
             tags.estimator_type, tags.regressor_tags = "regressor", utils.RegressorTags()
         return tags
 
-    def _scores(self, X: Any) -> Array:
+    def _by_class(self, scores: Array) -> Array:
         output, classes = self._roles.probabilities, self._roles.classes
         assert output is not None
         assert classes is not None
-        scores = self._matrix(X, output)
         if scores.shape[1] == 1 and len(classes) == 2:
             scores = np.hstack([1 - scores, scores])
         if scores.shape[1] != len(classes):
@@ -140,7 +166,8 @@ class OnnxEstimator(base.TransformerMixin, base.BaseEstimator):  # type: ignore[
     def _planned(self, X: Any, output: Output) -> tuple[frames.Frame, Plan]:
         predictor = Predictor(self._roles.session, [output])
         if frames.kind_of(X):
-            frame, columns = frames.frame_of(X), getattr(self, "_columns", ())
+            frame = frames.frame_of(X)
+            columns = () if mapping.is_by_name(predictor, frame.header) else getattr(self, "_columns", ())
         else:
             frame = _numbered(X, whole=len(predictor.inputs) == 1)
             columns = frame.header.names
@@ -154,10 +181,35 @@ def _numbered(X: Any, *, whole: bool) -> frames.Frame:
         raise InputError(f"X is a {type(X).__name__} of shape {array.shape}; expected rows of values")
     matrix = array.reshape(len(array), math.prod(array.shape[1:]))
     if whole:
-        rows = pa.FixedSizeListArray.from_arrays(frames.arrow_array("X", matrix.ravel()), matrix.shape[1])
+        rows = frames.arrow_array("X", matrix.ravel())
+        for length in reversed(array.shape[1:]):
+            rows = pa.FixedSizeListArray.from_arrays(rows, length)
         return frames.Frame(Header(["X"], ["X"]), len(matrix), lambda _: rows)
     header = Header([str(n) for n in range(matrix.shape[1])])
     return frames.Frame(header, len(matrix), lambda name: frames.arrow_array(name, matrix[:, int(name)]))
+
+
+def _outside_unit_range(scores: Array) -> Array:
+    return np.asarray(scores[(scores < -1e-4) | (scores > 1 + 1e-4)])
+
+
+def _require_probabilities(scores: Array) -> None:
+    if (outside := _outside_unit_range(scores)).size:
+        raise InputError(f"the model gave the score {outside[0]}, which is no probability; use transform")
+
+
+def _is_second_class(scores: Array, roles: _Roles) -> Array:
+    """A single score is cut at 0.5 if it is a probability, and at 0 if it is a logit."""
+    if roles.scale == "probability":
+        _require_probabilities(scores)
+        return scores > 0.5
+    is_logit = roles.scale == "logit" or _outside_unit_range(scores).size
+    if not is_logit and (unclear := scores[(scores > 0) & (scores <= 0.5)]).size:
+        raise InputError(
+            f"the score {unclear[0]} means the first class if it is a probability, and the second if it is a "
+            "logit. Put 'prob' or 'logit' in the name of the model's output, or use transform"
+        )
+    return scores > 0
 
 
 def _roles(session: InferenceSession, name: str | None, classes: Sequence[Any] | None) -> _Roles:
@@ -172,13 +224,51 @@ def _roles(session: InferenceSession, name: str | None, classes: Sequence[Any] |
     label = next(iter(labels), None)
     probabilities = next(iter(likely or (others if classes is not None else ())), None)
     features = Predictor.of(session, [name]).outputs[0] if name else probabilities or (others or labels)[0]
-    if classes is None and probabilities is not None:
-        classes = probabilities.classes
-    if classes is None and label is not None:
-        classes = _labels(session, label)
+    listed = (probabilities and probabilities.classes) or (label and _labels(session, label)) or None
+    own_labels = None
+    if classes is None:
+        classes = listed
+    elif label is not None:
+        own_labels = _own_labels(session, label, listed, np.asarray(classes))
     if classes is None and probabilities is not None:
         classes = range(max(2, _width(session, probabilities)))
-    return _Roles(session, features, label, probabilities, None if classes is None else np.array(classes))
+    scale = "unknown" if probabilities is None else _scale(session, probabilities)
+    return _Roles(
+        session,
+        features,
+        label,
+        probabilities,
+        None if classes is None else np.array(classes),
+        own_labels,
+        scale,
+    )
+
+
+def _own_labels(
+    session: InferenceSession, label: Output, listed: Sequence[Any] | None, classes: Array
+) -> list[Any] | None:
+    """The values of the label that `classes` stands for, or None if it holds those values themselves."""
+    if listed is not None:
+        if len(listed) != len(classes):
+            raise InputError(f"`classes` has {len(classes)} names, for the model's classes {list(listed)}")
+        return list(listed)
+    node = producer(source_of(session).graph, label.value, _RELAYS)
+    dtype = next(port.type for port in signature_of(session).outputs if port.name == label.name)
+    names_numbers = dtype != dtypes.STRING and classes.dtype.kind in "OSU"
+    return list(range(len(classes))) if names_numbers or (node and node.op_type in _CHOICES) else None
+
+
+def _scale(session: InferenceSession, output: Output) -> _Scale:
+    """By the node that computes an output, or by its name."""
+    graph, name = source_of(session).graph, output.name.lower()
+    node = producer(graph, output.value, _RELAYS)
+    kinds = (node.op_type, node.attributes.get("post_transform")) if node else ()
+    if {"Sigmoid", "HardSigmoid", "Softmax", "LOGISTIC", "SOFTMAX"}.intersection(kinds):
+        return "probability"
+    if "logit" in name or "prob" in name:
+        return "logit" if "logit" in name else "probability"
+    terms = [producer(graph, x, _RELAYS) for x in node.inputs] if node and node.op_type == "Add" else [node]
+    return "logit" if any(term and term.op_type in _PRODUCTS for term in terms) else "unknown"
 
 
 def _labels(session: InferenceSession, label: Output) -> list[Any] | None:

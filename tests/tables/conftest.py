@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from support import ML, model, node, package
 
@@ -31,6 +32,18 @@ def echo():
     return onnxkiln.InferenceSession(
         model(nodes, feeds, "age_out count_out city_out", shapes=shapes), engine="numpy"
     )
+
+
+@pytest.fixture
+def score_text(tmp_path, weighted):
+    """The rows that a CSV file gives, with -1 for NaN."""
+
+    def score(text, session=weighted, keep=("id",), **options):
+        (tmp_path / "in.csv").write_bytes(text.encode() if isinstance(text, str) else text)
+        onnxkiln.score(session, tmp_path / "in.csv", tmp_path / "out.parquet", keep=keep, **options)
+        return pd.read_parquet(tmp_path / "out.parquet").fillna(-1).values.tolist()
+
+    return score
 
 
 @pytest.fixture(scope="session")

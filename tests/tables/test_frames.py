@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from decimal import Decimal
+from itertools import permutations
 
 import numpy as np
 import pandas as pd
@@ -60,6 +61,7 @@ def test_columns_feed_inputs_by_name_and_a_null_string_is_empty(echo):
         ({"age": ["1", "old", "2"]}, "row 2 of the column 'age' holds 'old'"),
         ({"age": [pd.Timestamp(0)] * 3}, "'age' is of type timestamp"),
         ({"age": [1, "a", 2]}, "'age' must hold cells of one plain type"),
+        ({"age": [1, 1e300, 3]}, "row 2 .* float32 can hold"),
         ({"city": 1.5}, "'city' is of type double; expected text"),
     ],
 )
@@ -89,6 +91,7 @@ def test_a_column_of_lists_fills_a_matrix(weighted):
     [
         ("abcd", {}, "takes 3 columns .* offers 4"),
         ("abc", {"keep": ["id"]}, "no column 'id'"),
+        (["f2", "f0", "f1"], {}, "numbered, but not in order"),
         ("aab", {}, "all match 'a'"),
         ("abcy", {"keep": ["y"]}, "--prefix"),
         ("abc", {"output": "scores.csv"}, "are for files"),
@@ -121,6 +124,58 @@ def test_an_output_without_rows_is_refused_and_another_value_may_be_chosen():
     with pytest.raises(UnsupportedError, match="'y' has shape"):
         onnxkiln.score(session, data)
     assert onnxkiln.score(session, data, output_names=["h"]).h.tolist() == [-1, -2]
+
+
+def test_a_model_that_lists_its_features_takes_them_in_any_order():
+    proto = model([node("Neg", "x")], {"x": normal(1, 2)}, shapes={"x": ["n", 2]})
+    proto.metadata_props.add(key="feature_names", value='["width", "height"]')
+    session = onnxkiln.InferenceSession(proto, engine="numpy")
+    data = pd.DataFrame({"height": [1], "other": 5, "width": 2})
+    assert onnxkiln.score(session, data).values.tolist() == [[-2, -1]]
+    with pytest.raises(InputError, match="no column 'width'"):
+        onnxkiln.score(session, data.drop(columns="width"))
+
+
+def test_one_column_does_not_feed_two_inputs():
+    feeds = {"t": normal(1), "T": normal(1)}
+    session = onnxkiln.InferenceSession(model([node("Sub", "t T")], feeds), engine="numpy")
+    with pytest.raises(InputError, match="matches both 't' and 'T'"):
+        onnxkiln.score(session, pd.DataFrame({"t": [1]}))
+
+
+@pytest.mark.parametrize("permutation", list(permutations(range(3))))
+def test_an_arrow_tensor_is_fed_in_its_logical_order(arrow, permutation):
+    stored = normal(5, 2, 3, 4)
+    logical = stored.transpose(0, *(axis + 1 for axis in permutation))
+    kind = arrow.fixed_shape_tensor(arrow.float32(), [2, 3, 4], permutation=list(permutation))
+    cells = arrow.ExtensionArray.from_storage(kind, arrow.FixedSizeListArray.from_arrays(stored.ravel(), 24))
+    session = interpreted([node("Neg", "x")], ["n", *logical.shape[1:]])
+    scores = onnxkiln.score(session, arrow.table({"x": cells}), batch_size=2)
+    np.testing.assert_array_equal(scores.to_pandas(), -logical.reshape(5, -1))
+
+
+@pytest.mark.parametrize("row", [[3, 2, 4], [3, "h", 4]])
+@pytest.mark.parametrize("kind", ["lists", "tensor"])
+def test_cells_whose_axes_differ_from_the_inputs_are_refused(arrow, kind, row):
+    x = normal(5, 2, 4, 3)
+    cells = x.tolist() if kind == "lists" else arrow.FixedShapeTensorArray.from_numpy_ndarray(x)
+    with pytest.raises(InputError, match=r"cells of shape \[2, 4, 3\]"):
+        onnxkiln.score(interpreted([node("Neg", "x")], ["n", *row]), arrow.table({"x": cells}))
+    scores = onnxkiln.score(interpreted([node("Neg", "x")], ["n", 1, 2, 4, 3]), arrow.table({"x": cells}))
+    np.testing.assert_array_equal(scores.to_pandas(), -x.reshape(5, -1))
+
+
+def test_a_model_that_mixes_its_rows_is_not_run_in_parts():
+    session = interpreted([node("Softmax", "x", axis=0)], ["n"])
+    data = pd.DataFrame({"x": np.log([1, 2, 3, 4])})
+    np.testing.assert_allclose(onnxkiln.score(session, data).y, [0.1, 0.2, 0.3, 0.4], rtol=1e-6)
+    with pytest.raises(UnsupportedError, match="depends on the other rows"):
+        onnxkiln.score(session, data, batch_size=3)
+
+
+def test_a_model_that_draws_random_numbers_is_run_in_parts():
+    session = interpreted([node("RandomUniformLike", "x")], ["n"])
+    assert onnxkiln.score(session, pd.DataFrame({"x": range(9)}), batch_size=4).y.between(0, 1).sum() == 9
 
 
 def test_a_missing_library_names_its_extra():

@@ -23,7 +23,7 @@ from onnxkiln.cli.common import PATH, echo_json, engine_option, json_option, one
 @click.option("--batch-size", type=click.IntRange(min=1), metavar="N", help="Rows in one run of the model.")
 @click.option("--scheduler", metavar="ADDRESS", help="Run the model on this Dask cluster.")
 @click.option("--delimiter", metavar="CHAR", help=r"Between the cells of CSV, such as ';' or '\t'.")
-@click.option("--decimal", default=".", metavar="CHAR", help="The decimal mark of CSV: '.' or ','.")
+@click.option("--decimal", metavar="CHAR", help="The decimal mark of CSV: '.', the default, or ','.")
 @click.option("--encoding", default="utf-8", metavar="NAME", help="The encoding of CSV; utf-8 by default.")
 @click.option(
     "--skip-rows", type=click.IntRange(min=0), default=0, metavar="N", help="Lines above the header."
@@ -41,7 +41,7 @@ def command(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Run MODEL on each row of DATA, a Parquet or CSV file."""
+    """Run MODEL on each row of DATA, a Parquet or CSV file or a folder of Parquet files."""
     score = onnxkiln.score  # which imports Arrow, before the clock starts
     start = time.perf_counter()
     settings = onnxkiln.SessionOptions(intra_op_num_threads=threads)

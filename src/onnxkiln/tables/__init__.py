@@ -29,22 +29,26 @@ def score(
     batch_size: int | None = None,
     scheduler: str | None = None,
     delimiter: str | None = None,
-    decimal: str = ".",
+    decimal: str | None = None,
     encoding: str = "utf-8",
     skip_rows: int = 0,
 ) -> Any:
     """Run a model, or an `InferenceSession`, on each row of `data`.
 
     A pandas, Polars, Arrow or Dask table gives one of the same kind: the columns in `keep`, and then the
-    model's outputs, with `prefix` before their names. A Parquet or CSV file is streamed to the file
-    `output`, through the Dask cluster at `scheduler` if there is one, and gives the number of rows.
+    model's outputs, with `prefix` before their names. A Parquet or CSV file, or a folder of Parquet files,
+    is streamed to the file `output`, through the Dask cluster at `scheduler` if there is one, and gives the
+    number of rows.
 
     Columns feed the inputs of the same name, or else one matrix input in order; `columns` chooses and
     orders them. The last four arguments say how a CSV file is written.
     """
     if batch_size is not None and not (isinstance(batch_size, int) and batch_size > 0):
         raise InputError(f"the batch size is {batch_size!r}; expected a positive integer")
-    is_file, dialect = isinstance(data, str | os.PathLike), Dialect(delimiter, decimal, encoding, skip_rows)
+    is_file = isinstance(data, str | os.PathLike)
+    dialect = Dialect(
+        delimiter, "." if decimal is None else decimal, encoding, skip_rows, decimal is not None
+    )
     if is_file and output is None:
         raise InputError(f"the scores of the file {data} need an output file, such as 'scores.parquet'")
     if not is_file and (output, scheduler, dialect) != (None, None, Dialect()):

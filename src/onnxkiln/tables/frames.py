@@ -1,7 +1,7 @@
 """Tables in memory: pandas, Polars and Arrow, and Dask's frames of pandas partitions."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,8 @@ from onnxkiln.dtypes import Array
 from onnxkiln.errors import InputError, UnsupportedError
 from onnxkiln.tables.cells import is_list
 from onnxkiln.tables.extras import needs
+from onnxkiln.tables.header import Header
 from onnxkiln.tables.job import Job, Plan
-from onnxkiln.tables.mapping import Header
 
 _KINDS = {
     ("pandas", "DataFrame"): "pandas",
@@ -52,10 +52,12 @@ def kind_of(data: object) -> str | None:
 
 def header_of(schema: Any) -> Header:
     lists = [field.name for field in schema if is_list(getattr(field.type, "storage_type", field.type))]
-    index = [
-        name for name in (schema.pandas_metadata or {}).get("index_columns", ()) if isinstance(name, str)
+    pandas = schema.pandas_metadata or {}
+    index = [name for name in pandas.get("index_columns", ()) if isinstance(name, str)]
+    coded = [
+        each.get("field_name") for each in pandas.get("columns", ()) if each["pandas_type"] == "categorical"
     ]
-    return Header(schema.names, lists, index)
+    return Header(schema.names, lists, index, coded=coded)
 
 
 def frame_of(data: Any) -> Frame:
@@ -69,7 +71,10 @@ def frame_of(data: Any) -> Frame:
             names = [str(name) for name in data.columns]
             lists = [name for name, dtype in zip(names, data.dtypes) if _may_hold_lists(dtype)]
             series = dict(zip(names, (cells for _, cells in data.items())))
-            return Frame(Header(names, lists), len(data), lambda name: arrow_array(name, series[name]))
+            coded = {name for name, dtype in zip(names, data.dtypes) if _differs_from_codes(dtype)}
+            return Frame(
+                Header(names, lists, coded=coded), len(data), lambda name: arrow_array(name, series[name])
+            )
     raise InputError(
         f"the data is a {type(data).__name__}; expected a path, or a pandas, Polars, Arrow or Dask table"
     )
@@ -87,7 +92,7 @@ def score(job: Job, data: Any) -> Any:
     if kind == "dask":
         with needs("dask"):
             from onnxkiln.tables import cluster
-        return cluster.map_partitions(score, job, data)
+        return cluster.map_partitions(score, replace(job, is_partition=data.npartitions > 1), data)
     frame = frame_of(data)
     plan = Plan(job, frame.header)
     scores = plan.columns(frame.results(plan))
@@ -101,6 +106,11 @@ def score(job: Job, data: Any) -> Any:
 
     kept = data.iloc[:, [frame.header.names.index(name) for name in plan.kept]]
     return pandas.concat([kept, pa.table(scores).to_pandas().set_axis(data.index)], axis=1)
+
+
+def _differs_from_codes(dtype: Any) -> bool:
+    categories = getattr(dtype, "categories", None)
+    return categories is not None and categories.tolist() != list(range(len(categories)))
 
 
 def _may_hold_lists(dtype: Any) -> bool:

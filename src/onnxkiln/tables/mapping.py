@@ -1,98 +1,92 @@
 """Which columns feed which input."""
 
+import json
 import math
-import reprlib
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from typing import Any
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import numpy as np
-import pyarrow as pa
 
-from onnxkiln.dtypes import Array, DType, Port
+from onnxkiln.dtypes import DType, Port
 from onnxkiln.errors import InputError, UnsupportedError
-from onnxkiln.tables.cells import Reading
-
-_BRIEF = reprlib.Repr()
-_BRIEF.maxlist, _BRIEF.maxstring = 12, 80
-_CACHED_BYTES = 1 << 17
-
-
-@dataclass(frozen=True)
-class Header:
-    names: Sequence[str]
-    lists: Collection[str] = ()
-    """The columns whose cells may be lists."""
-    index: Collection[str] = ()
-    """Those that only label the rows, and so are no features unless they are asked for."""
-    decimal: str | None = None
-    """The decimal mark, if the table is a CSV file."""
-
-    def matches(self, name: str) -> list[str]:
-        exact = [each for each in self.names if each == name]
-        return exact or [each for each in self.names if each.strip().casefold() == name.strip().casefold()]
-
-    def find(self, name: str) -> str:
-        if len(found := self.matches(name)) > 1:
-            raise InputError(f"the columns {brief(found)} all match {name!r}; rename all but one")
-        if not found:
-            raise InputError(f"the table has no column {name!r}; {self}")
-        return found[0]
-
-    def __str__(self) -> str:
-        unsplit = len(self.names) == 1 or any(set(name) & set(";\t|") for name in self.names)
-        odd = self.decimal and (unsplit or "" in self.names)
-        advice = ". If that is not the header, give --delimiter, or --skip-rows to pass over a title"
-        return f"its columns are {brief(self.names)}{advice if odd else ''}"
+from onnxkiln.session import signature_of
+from onnxkiln.tables.feed import Feed
+from onnxkiln.tables.header import Header, brief
+from onnxkiln.tables.predictor import Predictor
 
 
-@dataclass(frozen=True)
-class Feed:
-    """An input, and the columns that fill each of its rows."""
-
-    name: str
-    dtype: DType
-    row: tuple[int, ...]
-    """-1 is a length that the data decides."""
-    columns: Sequence[str]
-
-    def array(self, column: Callable[[str], Any], first_row: int, decimal: str | None) -> Array:
-        parts = [Reading(name, self.dtype, first_row, decimal).values(column(name)) for name in self.columns]
-        matrix = parts[0] if len(parts) == 1 else _side_by_side(parts)
-        try:
-            return matrix.reshape(len(matrix), *self.row)
-        except ValueError:
-            raise InputError(
-                f"the columns {brief(self.columns)} hold {matrix.shape[1]} values in a row; "
-                f"the input {self.name!r} expects rows of shape {list(self.row)}"
-            ) from None
-
-    def empty(self) -> Array:
-        return np.empty((0, *(len(self.columns) if n < 0 else n for n in self.row)), self.dtype)
-
-
-def feeds(ports: Sequence[Port], header: Header, keep: Collection[str], chosen: Sequence[str]) -> list[Feed]:
-    """By name if every input has its column, and otherwise in order."""
+def feeds(predictor: Predictor, header: Header, keep: Collection[str], chosen: Sequence[str]) -> list[Feed]:
+    """By name if the model names its columns, and otherwise in order."""
+    ports = predictor.inputs
     rows = [_row(port) for port in ports]
     free = [name for name in header.names if name not in keep and name not in header.index]
     if chosen:
         free = [header.find(name) for name in chosen]
-        header = Header(free, header.lists, (), header.decimal)
-    named = [bool(header.matches(port.name)) for port in ports]
-    if len(ports) == 1 and _width(rows[0]) != 1:  # a matrix `x` takes more than the first of x, y and z
-        named = [any(name in header.lists for name in header.matches(ports[0].name))]
-    if all(named):
-        groups = [[header.find(port.name)] for port in ports]
+        header = replace(header, names=free, index=())
+    if not (missing := _without_column(ports, header)):
+        groups = [[name] for name in _find_each(header, [port.name for port in ports])]
+    elif not chosen and (features := _feature_names(predictor)) and not all(map(str.isdecimal, free)):
+        groups = [_find_each(header, features)]
     elif len(ports) == 1 or chosen:
         groups = _in_order(ports, [_width(row) for row in rows], header, free)
+        if not chosen:
+            _require_rising_numbers(free)
     else:
-        missing = [port.name for port, found in zip(ports, named) if not found]
         raise InputError(f"the table has no column to fill the inputs {brief(missing)}; {header}")
     return [Feed(port.name, _dtype(port), row, group) for port, row, group in zip(ports, rows, groups)]
 
 
-def brief(names: Sequence[str]) -> str:
-    return _BRIEF.repr(list(names))
+def is_by_name(predictor: Predictor, header: Header) -> bool:
+    """Whether the model's own names find its columns, so that their order does not matter."""
+    features = _feature_names(predictor)
+    return not _without_column(predictor.inputs, header) or bool(
+        features and all(map(header.matches, features))
+    )
+
+
+def _without_column(ports: Sequence[Port], header: Header) -> list[str]:
+    if (
+        len(ports) == 1 and _width(_row(ports[0])) != 1
+    ):  # a matrix `x` takes more than the first of x, y and z
+        return [] if any(name in header.lists for name in header.matches(ports[0].name)) else [ports[0].name]
+    return [port.name for port in ports if not header.matches(port.name)]
+
+
+def _find_each(header: Header, names: Sequence[str]) -> list[str]:
+    wanted_by: dict[str, str] = {}
+    for name in names:
+        if (other := wanted_by.setdefault(column := header.find(name), name)) != name:
+            raise InputError(
+                f"the column {column!r} matches both {other!r} and {name!r}; expected one for each"
+            )
+    return [header.find(name) for name in names]
+
+
+def _feature_names(predictor: Predictor) -> list[str]:
+    """The columns of a single input, if the model's metadata lists them, in JSON or between commas."""
+    text = signature_of(predictor.session).metadata["custom_metadata_map"].get("feature_names")
+    if not text or len(predictor.inputs) > 1:
+        return []
+    try:
+        names = json.loads(text)
+    except ValueError:
+        names = [name.strip(" '\"") for name in text.strip("[]").split(",")]
+    fits = isinstance(names, list) and _width(_row(predictor.inputs[0])) in (None, len(names))
+    return [str(name) for name in names] if fits else []
+
+
+def _require_rising_numbers(names: Sequence[str]) -> None:
+    """Columns such as x0, x1, x10, x2 have been sorted or shuffled, before training or after."""
+    parts = [match for name in names if (match := re.fullmatch(r"(\D*)([0-9]{1,9})", name))]
+    if len(parts) < len(names) or len({match[1] for match in parts}) != 1:
+        return
+    numbers = [int(match[2]) for match in parts]
+    if numbers != sorted(numbers) == list(range(min(numbers), min(numbers) + len(numbers))):
+        raise InputError(
+            f"the columns {brief(names)} are numbered, but not in order, and the model does not name its "
+            "features. Put them in order, or give the order of training with --column"
+        )
 
 
 def _dtype(port: Port) -> DType:
@@ -130,21 +124,3 @@ def _in_order(
             f"offers {len(free)} (--keep sets columns aside, and --column chooses them); {header}"
         )
     return [free[start:end] for start, end in zip([0, *ends], ends)]
-
-
-def _side_by_side(parts: Sequence[Array]) -> Array:
-    """Transposing a block that fits the cache is several times faster than striding down each column."""
-    rows, width, dtype = len(parts[0]), sum(part.shape[1] for part in parts), parts[0].dtype
-    columns, matrix = _pooled((width, rows), dtype), _pooled((rows, width), dtype)
-    np.concatenate([part.T for part in parts], out=columns)
-    step = max(16, _CACHED_BYTES // matrix[0].nbytes)
-    for start in range(0, rows, step):
-        matrix[start : start + step] = columns[:, start : start + step].T
-    return matrix
-
-
-def _pooled(shape: tuple[int, int], dtype: DType) -> Array:
-    """Arrow's allocator keeps freed pages. Faulting new ones in for each batch costs more than the copy."""
-    if dtype.hasobject:
-        return np.empty(shape, dtype)
-    return np.frombuffer(pa.allocate_buffer(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)

@@ -48,11 +48,14 @@ class Predictor:
     def inputs(self) -> Sequence[Port]:
         return signature_of(self.session).inputs
 
+    @property
+    def fixed_rows(self) -> int | None:
+        return next((p.shape[0] for p in self.inputs if p.shape and isinstance(p.shape[0], int)), None)
+
     def __call__(self, feeds: Mapping[str, Array]) -> list[Array]:
         """Each output, with a row for each row of the feeds."""
         rows = _length(feeds)
-        fixed = next((p.shape[0] for p in self.inputs if p.shape and isinstance(p.shape[0], int)), None)
-        if fixed:
+        if fixed := self.fixed_rows:
             runs = [self._padded(feeds, start, fixed) for start in range(0, max(rows, 1), fixed)]
             return [np.concatenate(parts)[:rows] for parts in zip(*runs)]
         if not rows:  # many models cannot take an empty batch, and the rest would be compiled again for it
