@@ -136,6 +136,9 @@ def test_the_fitted_columns_outlast_set_params(wrap):
     frame = pd.DataFrame(X, columns=list("abc"))
     estimator = wrap(session).fit(frame).set_params(output_name="y", model=session)
     np.testing.assert_array_equal(estimator.transform(frame[list("cab")]), -X)
+    named = model([node("Sum", "p q r")], dict.fromkeys("pqr", X[:, 0]))
+    with pytest.raises(onnxkiln.InputError, match="no column"):
+        estimator.set_params(model=interpreted(named)).transform(frame)
 
 
 def test_an_array_with_its_axes_in_another_order_is_refused(wrap):

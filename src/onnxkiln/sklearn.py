@@ -167,7 +167,8 @@ class OnnxEstimator(base.TransformerMixin, base.BaseEstimator):  # type: ignore[
         predictor = Predictor(self._roles.session, [output])
         if frames.kind_of(X):
             frame = frames.frame_of(X)
-            columns = () if mapping.is_by_name(predictor, frame.header) else getattr(self, "_columns", ())
+            by_name = len(predictor.inputs) > 1 or mapping.is_by_name(predictor, frame.header)
+            columns = () if by_name else getattr(self, "_columns", ())
         else:
             frame = _numbered(X, whole=len(predictor.inputs) == 1)
             columns = frame.header.names
