@@ -266,3 +266,27 @@ def test_a_folder_that_cannot_take_every_file_gets_none(tmp_path):
     with pytest.raises(onnxkiln.InputError, match=r"model\.hpp is a folder"):
         onnxkiln.export(lookup(), tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["model.hpp"]
+
+
+def test_each_cpp_session_has_its_own_unseeded_numbers(tmp_path):
+    onnxkiln.export(model([node("RandomUniformLike", "x")], {"x": normal(8)}), tmp_path)
+    program = """
+        #include "model.hpp"
+        int main() {
+          kiln::model::Session first, copy(first), other;
+          const std::vector<float> x(8), y = first.infer(x).data;
+          return y == copy.infer(x).data || y == other.infer(x).data;
+        }
+    """
+    assert run_source(tmp_path, program, cpp=True) == []
+
+
+def test_many_outputs_come_right_from_the_second_program(tmp_path):
+    """The slice's length depends on data, so that it broadcasts shows only in the middle of the run."""
+    names, feeds = [f"y{i}" for i in range(33)], {"x": normal(5), "stop": ints(1)}
+    nodes = [node("Slice", "x start stop", "part"), node("Add", "x part", "sum")]
+    nodes += [node("Identity", "sum", name) for name in names]
+    proto = model(nodes, feeds, " ".join(names), {"start": ints(0)}, shapes={"x": ["n"]})
+    found = run(build(proto, tmp_path, *SANITIZED), *feeds.values(), outputs=33)
+    assert "#define KILN_MAY_TURN_BACK 1" in (tmp_path / "net.c").read_text()
+    assert_same(found, [feeds["x"] + feeds["x"][0]] * 33)

@@ -233,3 +233,13 @@ def test_an_export_replaces_an_earlier_one(tmp_path, options):
 def test_a_name_that_hides_a_system_header_gives_a_warning(tmp_path):
     with pytest.warns(UserWarning, match="<signal.h>"):
         onnxkiln.export(dense(4), tmp_path, name="signal")
+
+
+def test_weights_and_libraries_of_the_user_s_own_are_set_aside(tmp_path):
+    for name in ("model.weights", "libmodel.a"):
+        (tmp_path / name).write_bytes(b"trained for a month")
+    with pytest.warns(UserWarning, match="was not written by onnxkiln"):
+        onnxkiln.export(dense(20), tmp_path, weights="file", library="static")
+    onnxkiln.export(dense(20), tmp_path, weights="file", library="static")
+    kept = {path.name: path.read_bytes() for path in tmp_path.glob("*~")}
+    assert kept == dict.fromkeys(["model.weights.~1~", "libmodel.a.~1~"], b"trained for a month")

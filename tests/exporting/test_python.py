@@ -249,3 +249,13 @@ def test_calls_by_hand_are_checked_like_nodes():
         op.Add(X["x"], ints(1))
     with pytest.raises(onnxkiln.UnsupportedError, match="Gelu"):
         op.Gelu(X["x"])
+
+
+@pytest.mark.parametrize("shapes", [["n", "m"], [None, None]])
+def test_a_loop_of_no_iterations_has_rows_of_the_computed_shape(check, shapes):
+    nodes = [node("Concat", "x x", "twice", axis=0), node("Slice", "twice start stop axis step", "row")]
+    constants = {"start": [1], "stop": [9], "axis": [1], "step": [2]}
+    ports = [port("i", np.int64, []), port("go", bool, [])]
+    body = graph(nodes, ports, "go row", {name: np.array(value) for name, value in constants.items()})
+    feeds = X | {"n": np.array(0)}
+    check(model([node("Loop", "n _", body=body)], feeds, shapes={"x": shapes}), feeds)

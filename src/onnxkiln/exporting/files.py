@@ -104,6 +104,7 @@ def _wrapper(name: str, programs: Programs) -> str:
         inputs=", ".join(f"input{i}.bind({string(x.name)}, {_lengths(x)})" for i, x in enumerate(inputs)),
         types=", ".join(c_type(y.dtype) for y in outputs),
         ranks=", ".join(str(len(y.shape)) for y in outputs),
+        draws=str(programs.needs_entropy).lower(),
         returned="std::move(std::get<0>(results))" if len(types) == 1 else "results",
     )
 

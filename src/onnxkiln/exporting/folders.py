@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import mmap
 import os
 import re
 import tempfile
@@ -16,8 +17,15 @@ from onnxkiln.jit.transient import transient_folder
 from onnxkiln.writing import copy_permissions
 
 _CMAKE = "CMakeLists.txt"
-_AT_RISK = (".c", ".h", ".hpp", ".npz", ".py")
-_FIRST_LINE = re.compile(rb'(/\*|//) (The|Runs the) model "|"""An ONNX model, written out by onnxkiln')
+_SOURCE = re.compile(rb'\A((/\*|//) (The|Runs the) model "|"""An ONNX model, written out by onnxkiln)')
+_MARKS = {
+    **dict.fromkeys([".c", ".h", ".hpp", ".py"], _SOURCE),
+    **dict.fromkeys([".a", ".so", ".dylib", ".dll"], re.compile(rb"_init has not succeeded on this context")),
+    ".lib": re.compile(rb"__imp_\w+_plan\0"),
+    ".npz": re.compile(rb"\nweights = eager\.load_weights\(__file__\)"),
+    ".weights": re.compile(rb"\AKILNWGTS"),
+}
+"""What each kind of file holds if an export wrote it. For a `.npz` it is in the module beside it."""
 
 
 def write(folder: Path, files: Mapping[str, bytes], *, cmake: bool) -> list[Path]:
@@ -42,14 +50,14 @@ def write(folder: Path, files: Mapping[str, bytes], *, cmake: bool) -> list[Path
 
 
 def _is_the_user_s(path: Path) -> bool:
-    """Names come from the model's, so `net.py` may well be the script that trained `net.onnx`."""
-    if path.suffix not in _AT_RISK or not path.is_file() or not path.stat().st_size:
+    """Names come from the model's, so `net.py` and `net.weights` may well be what `net.onnx` came from."""
+    if path.suffix not in _MARKS or not path.is_file() or not path.stat().st_size:
         return False
     witness = path.with_suffix(".py") if path.suffix == ".npz" else path
-    if not witness.is_file():
+    if not witness.is_file() or not witness.stat().st_size:
         return True
-    with witness.open("rb") as file:
-        return not _FIRST_LINE.match(file.read(100))
+    with witness.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
+        return not _MARKS[path.suffix].search(contents)
 
 
 def _set_aside(path: Path) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from onnxkiln import dtypes
-from onnxkiln.compiler.program import Program, Step, Verify, all_steps
+from onnxkiln.compiler.program import Draw, Program, Step, Verify, all_steps
 from onnxkiln.compiler.schedule import compile_block
 from onnxkiln.dims import Undecidable
 from onnxkiln.dtypes import INT64, STRING, DType, Port
@@ -51,6 +51,12 @@ class Programs:
     @property
     def has_free_axes(self) -> bool:
         return any(not isinstance(length, int) for x in self.inputs for length in x.shape)
+
+    @property
+    def needs_entropy(self) -> bool:
+        """Whether a random operator has no seed."""
+        steps = all_steps([*self.first.steps, *(self.second.steps if self.second else ())])
+        return any(isinstance(step, Draw) and not step.seeded for step in steps)
 
     @property
     def may_turn_back(self) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from onnxkiln import dtypes
+from onnxkiln import dims, dtypes
 from onnxkiln.dtypes import Array, MapType, OptionalType, Port, SequenceType
 from onnxkiln.errors import InputError, ModelError, UnsupportedError
 from onnxkiln.exporting import python_text as text
@@ -238,12 +238,12 @@ class _Module:
         kind, shape = self._facts.types.get(name), self._facts.shapes.get(name)
         if not isinstance(kind, np.dtype) or not shape:
             return stack
-        named = {
-            label: f"{self._inputs[port.name]}.shape[{position}]"
+        known = {
+            dims.lone_atom(length): f"{self._inputs[port.name]}.shape[{position}]"
             for port in self._graph.inputs
-            for position, label in enumerate(port.shape or ())
+            for position, length in enumerate(self._facts.shapes.get(port.name) or ())
         }
-        lengths = [str(n) if isinstance(n, int) else named.get(str(n), "0") for n in shape]
+        lengths = [text.length(n, known) if dims.symbols_of(n) <= known.keys() else "0" for n in shape]
         lengths[axis] = "0"
         return f"{stack} if {rows} else np.empty([{', '.join(lengths)}], {text.dtype(kind)})"
 

@@ -4,16 +4,27 @@ import keyword
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from onnxkiln import dtypes
+from onnxkiln import dims, dtypes
+from onnxkiln.dims import Atom, Call, Size
 from onnxkiln.dtypes import Array, DType
 
 _WIDTH = 110
 _LONGEST_LITERAL = 8
+_FUNCTIONS = {
+    "//": "({}) // ({})",
+    "%": "({}) % ({})",
+    "min": "np.minimum({}, {})",
+    "max": "np.maximum({}, {})",
+    "broadcast": "{1} if {0} == 1 else {0}",
+    ">=": "1 * ({} >= 0)",
+    "==": "1 * ({} == 0)",
+    "select": "{1} if {0} else {2}",
+}
 
 
 class Identifiers:
@@ -80,3 +91,19 @@ def listed(opening: str, parts: list[str], closing: str) -> list[str]:
     """On one line, or else with a line for each part."""
     line = f"{opening}{', '.join(parts)}{closing}"
     return [line] if len(line) <= _WIDTH else [opening, *(f"    {p}," for p in parts), closing]
+
+
+def length(size: Size, known: Mapping[Atom | None, str]) -> str:
+    """An expression for it, given one for each of its symbols."""
+
+    def factor(atom: Atom) -> str:
+        if atom in known:
+            return known[atom]
+        assert isinstance(atom, Call)
+        return f"({_FUNCTIONS[atom.function].format(*(length(arg, known) for arg in atom.args))})"
+
+    terms = (
+        [*map(factor, monomial), *([] if monomial and coefficient == 1 else [str(coefficient)])]
+        for monomial, coefficient in dims.terms_of(size)
+    )
+    return " + ".join(map(" * ".join, terms)) or "0"

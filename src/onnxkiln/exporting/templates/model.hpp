@@ -15,6 +15,7 @@
 #include <initializer_list>
 #include <memory>
 #include <optional>
+#include <random>
 #include <stdexcept>
 #include <string>
 #include <tuple>
@@ -105,11 +106,11 @@ class Session {
       file.read(reinterpret_cast<char *>(weights_->data()), static_cast<std::streamsize>(weights_->size() * sizeof(Line)));
       size_ = static_cast<size_t>(file.gcount());
     }
-    check(::${name}_init(&context_, weights_->data(), size_));
+    start();
   }
   // A copy shares the weights, and has working memory of its own.
   Session(const Session &other) : weights_(other.weights_), size_(other.size_) {
-    check(::${name}_init(&context_, weights_->data(), size_));
+    start();
   }
   Session &operator=(const Session &) = delete;
   ~Session() { ::${name}_release(&context_); }
@@ -124,6 +125,14 @@ class Session {
   struct alignas(64) Line {
     char bytes[64];
   };
+
+  void start() {
+    check(::${name}_init(&context_, weights_->data(), size_));
+    if constexpr ($draws) {  // whether a random operator has no seed
+      std::random_device entropy;
+      context_.seed = uint64_t{entropy()} << 32 | entropy();
+    }
+  }
 
   template <class... T, size_t... I>
   std::tuple<Tensor<T>...> run(const kiln_tensor *inputs, std::index_sequence<I...>) {
