@@ -62,22 +62,22 @@ class Tensor(ctypes.Structure):
     _fields_ = [("data", ctypes.c_void_p), ("shape", ctypes.c_int64 * 16)]
 
 
-def workspace_asked_for(proto, shape):
-    InferenceSession(proto, engine="native")
-    _, library = entries.load(Source.of(proto))
+def workspace_asked_for(path, shape):
+    InferenceSession(path, engine="native")
+    _, library = entries.load(Source.of(path))
     x, y, size = Tensor(None, tuple(shape)), Tensor(), ctypes.c_size_t()
     context = ctypes.create_string_buffer(4096)
-    assert ctypes.CDLL(str(library.path)).kiln_model(context, *map(ctypes.byref, (x, y, size))) == 0
+    assert library.code.kiln_model(context, *map(ctypes.byref, (x, y, size))) == 0
     return size.value
 
 
 @pytest.mark.parametrize("build", [convolutions, attention, decayed, looping])
-def test_the_predicted_peak_is_the_workspace_that_a_native_run_asks_for(build):
-    proto = build()
+def test_the_predicted_peak_is_the_workspace_that_a_native_run_asks_for(build, tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes((proto := build()).SerializeToString())
     peak, shape = infer_sizes(proto).peak_bytes, infer_shapes(proto)["x"]
     for given in ({"n": 1, "h": 5, "w": 7}, {"n": 3, "h": 33, "w": 16}, {"n": 50, "h": 200, "w": 301}):
         lengths = [n if isinstance(n, int) else n.evaluate(given) for n in shape]
-        assert peak.evaluate(given) == workspace_asked_for(proto, lengths)
+        assert peak.evaluate(given) == workspace_asked_for(path, lengths)
 
 
 def test_bytes_and_flops_are_expressions_over_the_model_s_names():
