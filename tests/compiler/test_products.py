@@ -5,7 +5,7 @@ import pytest
 from support import by_reference, check, model, node, normal, symbolic
 
 import onnxkiln
-from onnxkiln import target
+from onnxkiln import InferenceSession, target
 from onnxkiln.cgen import module
 from onnxkiln.compiler.program import Blocks, Gemm, Nest, all_steps, storages_of
 from onnxkiln.compiler.schedule import compile_block
@@ -169,5 +169,8 @@ def test_a_model_compiles_in_several_pieces(monkeypatch, tmp_path):
     monkeypatch.setenv("ONNXKILN_CACHE_DIR", str(tmp_path))
     feeds = {"x": normal(9, 16)}
     nodes = [node("MatMul", "x w", "h"), node("CumSum", "h axis", "c"), node("Softmax", "c")]
-    check(model(nodes, feeds, constants={"w": normal(16, 16), "axis": np.int64(0)}), feeds, atol=1e-5)
+    proto = model(nodes, feeds, constants={"w": normal(16, 16), "axis": np.int64(0)})
+    check(proto, feeds, atol=1e-5)
+    (path := tmp_path / "model.onnx").write_bytes(proto.SerializeToString())
+    InferenceSession(path, engine="native")  # only a file's sources are kept
     assert list(tmp_path.glob("*.2.c"))
