@@ -104,6 +104,10 @@ class _Body:
         return len(inspect.signature(self.function).parameters)
 
     @property
+    def inputs(self) -> list[Port]:
+        return [Port("", None, None)] * self.input_count
+
+    @property
     def outputs(self) -> list[Port]:
         return [Port("", None, None)] * self.output_count
 

@@ -70,6 +70,10 @@ class _Body:
         return len(self.graph.outputs)
 
     @property
+    def inputs(self) -> Sequence[Port]:
+        return self.graph.inputs
+
+    @property
     def outputs(self) -> Sequence[Port]:
         return self.graph.outputs
 

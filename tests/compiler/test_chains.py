@@ -142,11 +142,12 @@ def test_a_product_that_reads_only_some_rows_ends_the_chain(tiny_blocks):
 @pytest.mark.parametrize("positions", [(0, 9), (9, 0), (0, 0)])
 def test_a_product_without_rows_starts_no_chain(tiny_blocks, positions):
     feeds = {"x": normal(2, 4, positions[0] + 1, positions[1] + 1)}
-    nodes = [node("Conv", "x w", "a"), node("Relu", "a", "b"), node("Conv", "b v")]
-    weights = {"w": normal(16, 4, 2, 2), "v": normal(5, 16, 1, 1)}
+    nodes = [node("MaxPool", "x", "p", kernel_shape=[2, 2]), node("Transpose", "p", "t", perm=[0, 2, 3, 1])]
+    nodes += [node("MatMul", "t w", "a"), node("Relu", "a", "b"), node("MatMul", "b v")]
+    weights = {"w": normal(4, 16), "v": normal(16, 5)}
     proto = model(nodes, feeds, constants=weights, shapes={"x": ["n", *feeds["x"].shape[1:]]})
     assert chained(proto) == []
-    check(proto, feeds, [np.zeros((2, 5, *positions), np.float32)])
+    check(proto, feeds, [np.zeros((2, *positions, 5), np.float32)])
 
 
 def test_blocks_give_the_same_bits_on_any_number_of_threads():

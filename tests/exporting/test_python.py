@@ -259,3 +259,11 @@ def test_a_loop_of_no_iterations_has_rows_of_the_computed_shape(check, shapes):
     body = graph(nodes, ports, "go row", {name: np.array(value) for name, value in constants.items()})
     feeds = X | {"n": np.array(0)}
     check(model([node("Loop", "n _", body=body)], feeds, shapes={"x": shapes}), feeds)
+
+
+@pytest.mark.parametrize("shape", [[], [1]], ids=str)
+def test_a_loop_body_gets_the_declared_shapes_and_may_break(check, shape):
+    nodes = [node("Less", "i two", "again"), node("Identity", "i", "count"), node("Not", "going", "stop")]
+    body = graph(nodes, [port("i", np.int64, shape), port("going", bool, shape)], "again count stop")
+    feeds = {"n": np.array(10)}
+    check(model([node("Loop", "n _", "y z", body=body)], feeds, "y z", {"two": np.int64(2)}), feeds)

@@ -246,3 +246,16 @@ def test_a_branch_that_the_lengths_rule_out_takes_no_memory():
     proto = model(nodes, {"x": normal(3, 2)}, constants={"few": np.array(100)}, shapes={"x": ["rows", 2]})
     for rows in (5, 300_000):
         check(proto, {"x": normal(rows, 2)})
+
+
+def breaking_loop(shape):
+    """It stops itself after three trips, and stacks the counter and the condition that its body sees."""
+    nodes = [node("Less", "i two", "again"), node("Identity", "i", "count"), node("Not", "going", "stop")]
+    body = graph(nodes, [port("i", np.int64, shape), port("going", bool, shape)], "again count stop")
+    return model([node("Loop", "n _", "y z", body=body)], {"n": np.array(0)}, "y z", {"two": np.int64(2)})
+
+
+@pytest.mark.parametrize("shape", [[], [1]], ids=str)
+def test_a_body_gets_the_declared_shapes_and_may_break_with_no_condition_input(shape):
+    assert check(breaking_loop(shape), {"n": np.array(10)})[0].shape == (3, *shape)
+    check(breaking_loop(shape), {"n": np.array(2)})

@@ -160,3 +160,20 @@ def test_what_does_not_fit_is_refused_by_name(engine, op, inputs, attributes, me
     proto = model([node(op, inputs, name="layer", **attributes)], feeds, constants=constants)
     with pytest.raises(onnxkiln.OnnxkilnError, match=f"'layer'.*{message}"):
         onnxkiln.InferenceSession(proto, engine=engine).run(None, feeds)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("stride", [1, 2])
+def test_an_axis_shorter_than_the_filter_is_refused(engine, stride):
+    feeds, nodes = {"x": normal(1, 1, 2)}, [node("Conv", "x w", strides=[stride])]
+    proto = model(nodes, feeds, constants={"w": normal(1, 1, 3)}, shapes=symbolic(feeds))
+    with pytest.raises(onnxkiln.OperandError, match="spans 3 does not fit a padded axis of length 2"):
+        onnxkiln.InferenceSession(proto, engine=engine).run(None, feeds)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_pads_may_not_crop_a_transposed_convolution_to_nothing(engine):
+    feeds = {"x": normal(1, 1, 1)}
+    proto = model([node("ConvTranspose", "x w", pads=[1, 1])], feeds, constants={"w": normal(1, 1, 2)})
+    with pytest.raises(onnxkiln.OperandError, match=r"would have lengths \[0\]"):
+        onnxkiln.InferenceSession(proto, engine=engine).run(None, feeds)

@@ -65,10 +65,10 @@ def test_eye_like_shifts_its_diagonal():
     check(model([node("EyeLike", "x", k=-1, dtype=7)], feeds, shapes=symbolic(feeds)), feeds)
 
 
-@pytest.mark.parametrize(("opset", "last"), [(9, 5), (11, 8)])
-def test_one_hot_counts_from_the_end_since_opset_11(opset, last):
+@pytest.mark.parametrize("opset", [9, 11])
+def test_one_hot_counts_from_the_end(opset):
     feeds = {"i": np.float32([0.9, -1, 2, -3]), "depth": np.float32([2.5]), "values": ints(5, 8)}
-    expected = np.array([[8, 5, 5, 5], [5, last, 5, 5]])
+    expected = np.array([[8, 5, 5, 5], [5, 8, 5, 5]])
     check(model([node("OneHot", "i depth values", axis=0)], feeds, opset=opset), feeds, [expected])
 
 
@@ -138,3 +138,9 @@ def test_a_range_may_span_more_than_int64_holds():
 def test_one_hot_does_not_take_a_huge_unsigned_index_for_a_negative_one():
     (y,) = run_op("OneHot", np.uint64([2**64 - 1, 1]), np.array(2), np.float32([0, 1]))
     assert y.tolist() == [[0, 0], [0, 1]]
+
+
+@pytest.mark.parametrize("numbers", [(0.1, 0.4, 0.1), (0.4, 0.1, -0.1)])
+def test_rounding_the_distance_adds_no_element_to_a_range(numbers):
+    (y,) = check_op("Range", *(np.array(number, np.float32) for number in numbers))
+    assert len(y) == 3

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from single import run_op
-from support import by_reference, check, ints, model, node, normal, symbolic
+from support import ENGINES, by_reference, check, ints, model, node, normal, symbolic
 
 import onnxkiln
 from onnxkiln.errors import ModelError, OperandError
@@ -103,3 +103,31 @@ def test_bad_pools_are_refused(each, error, message):
 def test_col2im_refuses_to_add_strings():
     with pytest.raises(OperandError, match="strings"):
         run_op("Col2Im", np.full((1, 2, 2), "a", object), np.array([1, 3]), np.array([1, 2]))
+
+
+@pytest.mark.parametrize("opset", [18, 22])
+@pytest.mark.parametrize(
+    "window",
+    [
+        {"kernel_shape": [2, 4], "strides": [2, 2]},
+        {"kernel_shape": [5, 3], "strides": [3, 1], "pads": [1, 0, 0, 1]},
+        {"kernel_shape": [3, 3], "strides": [2, 3], "auto_pad": "VALID", "ceil_mode": 1},
+    ],
+)
+def test_an_axis_shorter_than_the_window_is_pooled_as_in_onnxruntime(opset, window):
+    nodes = [node("AveragePool", "x", f"a{i}", count_include_pad=i, **window) for i in (0, 1)]
+    nodes += [node("MaxPool", "x", "m i", **window), node("LpPool", "x", "p", **window)]
+    runs = [{"x": normal(1, 2, *lengths)} for lengths in [(2, 3), (1, 3), (3, 1), (2, 2), (6, 7)]]
+    free = model(nodes, runs[0], "a0 a1 m i p", opset=opset, shapes={"x": [1, 2, "h", "w"]})
+    for feeds in runs:
+        check(free, feeds)
+    check(model(nodes, runs[0], "a0 a1 m i p", opset=opset), runs[0])
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(("length", "message"), [(0, "empty axis"), (1, "spans 5")])
+def test_an_axis_that_is_far_too_short_is_refused(engine, length, message):
+    nodes = [node("MaxPool", "x", kernel_shape=[5], strides=[2])]
+    proto = model(nodes, {"x": normal(1, 1, 1)}, shapes={"x": [1, 1, "n"]})
+    with pytest.raises(OperandError, match=message):
+        onnxkiln.InferenceSession(proto, engine=engine).run(None, {"x": normal(1, 1, length)})

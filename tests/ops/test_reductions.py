@@ -50,7 +50,7 @@ def test_log_sum_exp_survives_extremes():
     check_op("ReduceLogSumExp", x, fixed([1]), gives=expected, keepdims=0)
 
 
-@pytest.mark.parametrize("axes", [[2], [0, -2]])
+@pytest.mark.parametrize("axes", [[2], [0, -3]])
 def test_bad_axes_are_refused(axes):
     with pytest.raises(OperandError, match="ax"):
         run_op("ReduceSum", normal(2, 3), fixed(axes))
@@ -103,3 +103,9 @@ def test_the_mean_of_int64_is_exact_though_its_sum_overflows():
     means = [abs(sum(row)) // 3 * (-1 if sum(row) < 0 else 1) for row in rows]
     check_op("ReduceMean", np.int64(rows), gives=np.int64(means), opset=13, axes=[1], keepdims=0)
     assert run_op("ReduceMean", np.uint64([2**64 - 1, 2**64 - 2]))[0].tolist() == [2**64 - 2]
+
+
+def test_an_axis_may_be_named_twice():
+    check_each(ALL, {"x": np.exp(normal(2, 3, 4))}, constants={"axes": ints(2, 0, -1)}, keepdims=0)
+    check_op("Squeeze", normal(1, 3, 1), fixed([0, -3]))
+    check_op("MeanVarianceNormalization", normal(2, 5), axes=[1, 1], atol=1e-5)

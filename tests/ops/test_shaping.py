@@ -217,3 +217,41 @@ def test_squeeze_refuses_a_longer_axis():
     check_fed("Squeeze", normal(1, 3), [1], expected=None)
     check_fed("Squeeze", normal(1, 3), [2], expected=None)
     check_fed("Squeeze", normal(1, 3), [0], expected=[normal(1, 3)[0]])
+
+
+@pytest.mark.parametrize("way", ["equal", "constant", "fed"])
+def test_a_split_has_any_number_of_outputs(way):
+    names, sizes = " ".join(f"y{i}" for i in range(70)), {"sizes": np.arange(70) % 3}
+    feeds = {"x": normal(140 if way == "equal" else 69, 2)} | (sizes if way == "fed" else {})
+    split = node("Split", "x", names, num_outputs=70) if way == "equal" else node("Split", "x sizes", names)
+    constants = sizes if way == "constant" else None
+    check(model([split], feeds, names, constants, shapes={"x": ["n", 2]}), feeds)
+
+
+def test_a_sequence_is_split_off_in_any_number_of_parts():
+    nodes = [node("SplitToSequence", "x two", "parts"), node("ConcatFromSequence", "parts", axis=1)]
+    feeds = {"x": normal(140, 2)}
+    check(model(nodes, feeds, constants={"two": np.int64(2)}), feeds)
+
+
+@pytest.mark.parametrize(
+    "shapes", [[(0, 0), (2, 4), (1, 4)], [(2, 3), (0, 50), (0, 1)], [(0, 3), (0, 5), (0, 0)]], ids=str
+)
+def test_an_empty_operand_of_concat_may_have_any_other_lengths(shapes):
+    feeds = {name: normal(*shape) for name, shape in zip("abc", shapes)}
+    nodes = [node("Neg", "b", "m"), node("Concat", "a m c", axis=0), node("SequenceConstruct", "a b c", "s")]
+    nodes.append(node("ConcatFromSequence", "s", "z", axis=0))
+    free = model(nodes, feeds, "y z", shapes={name: [f"{name}0", f"{name}1"] for name in feeds})
+    expected = check(free, feeds)
+    check(model(nodes, feeds, "y z"), feeds, expected)
+    rows_free = {name: [f"{name}0", x.shape[1]] for name, x in feeds.items()}
+    check(model(nodes, feeds, "y z", shapes=rows_free), feeds, expected)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("shape", [(4, 0), (1, 2)])
+def test_an_operand_that_adds_rows_must_fit_concat(engine, shape):
+    feeds = {"a": normal(2, 3), "b": normal(*shape)}
+    proto = model([node("Concat", "a b", axis=0)], feeds, shapes={"a": ["m", "n"], "b": ["p", "q"]})
+    with pytest.raises(OperandError, match="axis 1 must agree"):
+        onnxkiln.InferenceSession(proto, engine=engine).run(None, feeds)

@@ -192,12 +192,17 @@ class _Module:
         )
         _check_body(node, body, 2 + len(initial), 1 + max(len(initial), len(targets)))
         scope, (counter, going, *states) = self._entered(body, outer)
-        obeyed = condition != "None" or limit == "None"
-        lines = [f"if not {going}:", "    break"] * obeyed + list(self._block(body, scope))
+        lines = [f"if not {going}:", "    break"]
+        for port in body.inputs[:2]:
+            if port.shape:
+                lines.append(f"{scope[port.name]} = {scope[port.name]}.reshape(1)")
+        if body.inputs[1].shape == () and condition != "None" and self._facts.shapes.get(node.inputs[1]):
+            lines.append(f"{going} = {going}.reshape(())")
+        lines += self._block(body, scope)
         again, *results = _results(body, scope)
         stacks = {i: self._names.new(f"{targets[i]}_rows") for i in range(len(states), len(targets))}
         lines += [f"{rows}.append({results[i]})" for i, rows in stacks.items()]
-        lines += _assignment([going, *states], [again if obeyed else going, *results])
+        lines += _assignment([going, *states], [again, *results])
         yield from _assignment(
             [going, *states], ["np.array(True)" if condition == "None" else condition, *initial]
         )

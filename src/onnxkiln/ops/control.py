@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from onnxkiln import tensor as tn
-from onnxkiln.dims import Size
+from onnxkiln.dims import Shape, Size
 from onnxkiln.dtypes import BOOL, INT64, Port
 from onnxkiln.errors import ModelError, OperandError
 from onnxkiln.ops.registry import Body, choice, op
@@ -16,6 +16,9 @@ Iteration = tuple[Tensor | None, Sequence[Item], Sequence[Tensor]]
 
 
 class LoopBody(Body, Protocol):
+    @property
+    def inputs(self) -> Sequence[Port]: ...
+
     @property
     def outputs(self) -> Sequence[Port]: ...
 
@@ -45,6 +48,11 @@ def _check_body(body: Body, inputs: int, outputs: int) -> None:
         )
 
 
+def _declared_shape(port: Port, default: Shape) -> Shape:
+    """A Loop's counter and condition are scalars, unless its body declares them with axes."""
+    return default if port.shape is None else (1,) if port.shape else ()
+
+
 @op("If")
 def if_(cond: Tensor, *, then_branch: Body, else_branch: Body) -> tuple[Item, ...]:
     _check_body(then_branch, 0, else_branch.output_count)
@@ -59,14 +67,15 @@ def loop(
     # An empty optional at the end of the states looks like an omitted input.
     initial += (None,) * (body.input_count - 2 - len(initial))
     _check_body(body, 2 + len(initial), 1 + len(initial))
-    if M is None and cond is None:
-        cond = tn.constant(True)  # the letter of the spec is a loop without end; exporters mean `while`
+    # With no `cond`, the spec ignores the body's condition. Exporters write `while` and `break` that way.
+    counter_shape = _declared_shape(body.inputs[0], ())
+    going_shape = _declared_shape(body.inputs[1], () if cond is None else cond.shape)
 
     def step(counter: Size, states: list[Item]) -> Iteration:
-        going = tn.full(() if cond is None else cond.shape, True, BOOL)
-        going, *results = body(tn.scalar(counter, INT64), going, *states)
+        number = tn.reshape(tn.scalar(counter, INT64), counter_shape)
+        going, *results = body(number, tn.full(going_shape, True, BOOL), *states)
         going, *row = _tensors("the body's condition and scan outputs", [going, *results[len(states) :]])
-        return None if cond is None else going, results[: len(states)], row
+        return going, results[: len(states)], row
 
     blanks = _blanks(body.outputs[1 + len(initial) :])
     states, stacks = tn.loop(None if M is None else M.as_size(), cond, initial, step, blanks)

@@ -9,6 +9,7 @@ from onnxkiln.errors import ModelError
 from onnxkiln.ops.registry import op
 from onnxkiln.ops.window import Window
 from onnxkiln.tensor import Tensor
+from onnxkiln.tensor.shaping import SHORT_AXIS
 
 
 def _taps(w: Tensor, kernel_shape: Sequence[int]) -> Sequence[Size]:
@@ -41,6 +42,8 @@ def conv(
 ) -> Tensor:
     window = Window.over(x, _taps(w, kernel_shape), strides, dilations, pads, auto_pad)
     padded = tn.pad(x, window.padding(x.shape[2:]))
+    for n, span in zip(padded.shape[2:], window.spans):
+        tn.require(dims.ge(n, span), SHORT_AXIS, span, n)
     return _with_bias(tn.conv(padded, w, window.strides, window.dilations, group), bias)
 
 
@@ -87,4 +90,5 @@ def conv_transpose(
             length = whole - crop - after
         crops.append(crop)
         lengths.append(length)
+    tn.require(dims.all_of(*(dims.gt(n, 0) for n in lengths)), "the output would have lengths {}", lengths)
     return _with_bias(tn.conv_transpose(x, w, window.strides, window.dilations, group, crops, lengths), bias)

@@ -50,8 +50,8 @@ def _integer_range(start: Size, limit: Size, delta: Size) -> Tensor:
 
 
 def _real_range(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
-    # ONNX's shape rule subtracts in the element type and divides in float64.
-    count = tn.ceil(tn.cast(limit - start, FLOAT64) / tn.cast(delta, FLOAT64))
+    # In float32, 0.4 - 0.1 rounds up, which would add an element.
+    count = tn.ceil((tn.cast(limit, FLOAT64) - tn.cast(start, FLOAT64)) / tn.cast(delta, FLOAT64))
     tn.require_all(abs(count) < float("inf"), "the range has no end: delta is 0, or a bound is not finite")
     steps = tn.iota(dims.maximum(tn.cast(count, INT64).as_size(), 0))
     return start + tn.cast(steps, start.dtype) * delta
@@ -78,17 +78,12 @@ def _diagonals(x: Tensor) -> Tensor:
     return tn.iota(x.shape[-1]) - tn.unsqueeze(tn.iota(x.shape[-2]), 1)
 
 
-@op("OneHot", since=11)
+@op("OneHot", since=9)
 def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
+    """The spec lets an index be negative from opset 11 on, and onnxruntime before that too."""
     if indices.dtype != dtypes.UINT64:  # whose upper half is out of range, and only looks negative in int64
         indices = tn.cast(indices, INT64)
         indices = tn.where(indices < 0, indices + tn.cast(depth, INT64).as_size(), indices)
-    return one_hot_from_zero(indices, depth, values, axis=axis)
-
-
-@op("OneHot", since=9)
-def one_hot_from_zero(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
-    """Before opset 11, a negative index is out of range."""
     tn.require(dims.eq(values.size, 2), "expected an off value and an on value, found shape {}", values.shape)
     off, on = (tn.at(tn.flatten(values), 0, i) for i in range(2))
     classes = tn.along(tn.iota(tn.cast(depth, INT64).as_size()), axis, indices.rank + 1)

@@ -9,7 +9,7 @@ from onnxkiln.dtypes import FLOAT64, DType
 from onnxkiln.errors import ModelError
 from onnxkiln.ops.activations import axes_from
 from onnxkiln.ops.broadcasting import exactly, fitted
-from onnxkiln.ops.reductions import l1_norm, l2_norm, mean
+from onnxkiln.ops.reductions import distinct_axes, l1_norm, l2_norm, mean
 from onnxkiln.ops.registry import choice, op, type_choice
 from onnxkiln.tensor import Tensor
 
@@ -182,7 +182,7 @@ def group_norm(
 
 @op("MeanVarianceNormalization", since=9, widen=True)
 def mean_variance_norm(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
-    _, deviations, variance = _moments(x, axes or range(x.rank))
+    _, deviations, variance = _moments(x, distinct_axes(axes or range(x.rank), x.rank))
     return deviations / (tn.sqrt(variance) + epsilon)
 
 

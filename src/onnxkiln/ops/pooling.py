@@ -14,6 +14,7 @@ from onnxkiln.ops.registry import choice, op
 from onnxkiln.ops.window import Window
 from onnxkiln.prims.scalars import identity
 from onnxkiln.tensor import Operand, Tensor
+from onnxkiln.tensor.shaping import SHORT_AXIS, first_windows
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,8 @@ class _Pool:
     declared: list[tuple[Size, Size]]
     """The padding that the attributes ask for."""
     reached: list[tuple[Size, Size]]
-    """The padding that the windows cover: more with ceil_mode, and less if the last one stops short."""
+    """The padding that the windows cover: more if the last one overhangs, and less if it stops short."""
+    counts: list[Size]
 
     @classmethod
     def over(
@@ -39,16 +41,26 @@ class _Pool:
     ) -> Self:
         choice("ceil_mode", ceil_mode, 0, 1)
         window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
-        declared, reached = window.padding(x.shape[2:]), []
+        declared, reached, counts = window.padding(x.shape[2:]), [], []
         for n, (before, after), stride, span in zip(x.shape[2:], declared, window.strides, window.spans):
-            if ceil_mode and auto_pad in ("NOTSET", ""):  # with auto_pad, the spec's two formulas are equal
+            tn.require(dims.gt(n, 0), "cannot pool an empty axis of the shape {}", x.shape)
+            tn.require(dims.gt(before + n + after + 2 * stride, span), SHORT_AXIS, span, before + n + after)
+            if ceil_mode and not auto_pad.startswith("SAME"):
                 # Round the count up, but let no window start in the padding.
                 after = dims.minimum(after + stride - 1, span - 1)
-            unused = (before + n + after - span) % stride
-            if isinstance(unused, int) and dims.ge(before + n + after, span) == 1:
+            room = before + n + after - span
+            count = room // stride + 1
+            known_room = room - n + dims.maximum(n, 1)  # the same, for proofs that need `n` to be positive
+            if not ceil_mode and stride > 1 and not tn.assume(dims.ge(known_room, 0)):
+                # onnxruntime divides toward zero, which keeps a window that overhangs by less than a stride.
+                always = dims.gt(known_room, -stride) == 1
+                count = dims.maximum(count, 1 if always else dims.gt(room, -stride))
+                after += dims.clamp(-room, 0, stride - 1)
+            elif isinstance(unused := room % stride, int) and dims.ge(room, 0) == 1:
                 after = dims.maximum(after - unused, 0)
             reached.append((before, after))
-        return cls(window, x.shape[2:], declared, reached)
+            counts.append(count)
+        return cls(window, x.shape[2:], declared, reached, counts)
 
     @property
     def tap_axes(self) -> range:
@@ -56,10 +68,12 @@ class _Pool:
 
     def windows(self, x: Tensor, fill: Operand = 0) -> Tensor:
         padded = tn.pad(x, self.reached, fill=fill)
-        return tn.windows(padded, self.window.taps, self.window.strides, self.window.dilations)
+        return first_windows(
+            padded, self.counts, self.window.taps, self.window.strides, self.window.dilations
+        )
 
     def divisor(self, total: Tensor, include_padding: bool) -> Tensor:
-        """How many elements each window counts. What ceil_mode adds never does."""
+        """How many elements each window counts. What overhangs the declared padding never does."""
         window = self.window
         counted = self.declared if include_padding else [(0, 0)] * len(self.lengths)
         result = tn.constant(1, total.dtype)
@@ -111,11 +125,20 @@ def _column_major(index: Tensor, lengths: Shape) -> Tensor:
     return result
 
 
-@op("AveragePool", widen=True)
+@op("AveragePool", since=19, widen=True)
 def average_pool(x: Tensor, *, count_include_pad: int = 0, **geometry: Any) -> Tensor:
     pool = _Pool.over(x, **geometry)
     total = tn.reduce_sum(pool.windows(x), pool.tap_axes)
     return total / pool.divisor(total, bool(count_include_pad))
+
+
+@op("AveragePool", widen=True)
+def average_pool_1(x: Tensor, *, count_include_pad: int = 0, **geometry: Any) -> Tensor:
+    """Here onnxruntime counts the whole of a window that is longer than its axis, unless in ceil_mode."""
+    if not count_include_pad or geometry.get("ceil_mode"):
+        return average_pool(x, count_include_pad=count_include_pad, **geometry)
+    pool = _Pool.over(x, **geometry)
+    return tn.reduce_sum(pool.windows(x), pool.tap_axes) / dims.product(pool.window.taps)
 
 
 @op("LpPool", widen=True)

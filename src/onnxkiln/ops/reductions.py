@@ -1,7 +1,7 @@
 """Reductions, and running results along an axis."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from onnxkiln import dims
 from onnxkiln import tensor as tn
@@ -15,13 +15,18 @@ Reduction = Callable[[Tensor, Sequence[int]], Tensor]
 """A function of a tensor and axes, which it keeps with length 1."""
 
 
+def distinct_axes(axes: Iterable[int], rank: int) -> list[int]:
+    """Counted from the front, for operators where naming an axis twice means no more than once."""
+    return list(dict.fromkeys(tn.normal_axis(axis, rank) for axis in axes))
+
+
 def _reduction(name: str) -> Callable[[Reduction], Reduction]:
     def register(function: Reduction) -> Reduction:
         @op(name, widen=True)
         def reduce(
             x: Tensor, axes: Tensor | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
         ) -> Tensor:
-            chosen = [] if axes is None or axes.size == 0 else tn.normal_axes(axes.ints(), x.rank)
+            chosen = [] if axes is None or axes.size == 0 else distinct_axes(axes.ints(), x.rank)
             if not chosen and not noop_with_empty_axes:
                 chosen = list(range(x.rank))
             result = tn.cast_lazily(function(x, chosen), x.dtype)

@@ -85,7 +85,7 @@ def concat_from_sequence(sequence: Item, *, axis: int, new_axis: int = 0) -> Ten
     choice("new_axis", new_axis, 0, 1)
     if not _elements(sequence):
         raise OperandError("the sequence is empty, so the result has no shape")
-    return tn.stack(sequence, axis) if new_axis else tn.concat(sequence, axis)
+    return tn.stack(sequence, axis) if new_axis else tn.concat(sequence, axis, ignore_empty=True)
 
 
 @op("SequenceMap", since=17)

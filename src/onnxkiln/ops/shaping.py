@@ -7,7 +7,7 @@ from onnxkiln import tensor as tn
 from onnxkiln.dims import Size
 from onnxkiln.dtypes import FLOAT32, INT64, STRING, Array
 from onnxkiln.errors import ModelError, OperandError
-from onnxkiln.ops.reductions import one_axis
+from onnxkiln.ops.reductions import distinct_axes, one_axis
 from onnxkiln.ops.registry import choice, op
 from onnxkiln.tensor import Item, Tensor
 
@@ -97,7 +97,7 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 def squeeze(x: Tensor, axes: Tensor | None = None) -> Tensor:
     if axes is None or axes.size == 0:
         return tn.reshape(x, [length for length in x.shape if dims.ne(length, 1)])
-    return tn.squeeze(x, *axes.ints())
+    return tn.squeeze(x, *distinct_axes(axes.ints(), x.rank))
 
 
 @op("Unsqueeze")
@@ -140,7 +140,7 @@ def _whole(name: str, x: Tensor) -> Tensor:
 
 @op("Concat")
 def concat(*parts: Tensor, axis: int = 1) -> Tensor:
-    return tn.concat(parts, axis)
+    return tn.concat(parts, axis, ignore_empty=True)
 
 
 @op("Split")
@@ -167,7 +167,7 @@ def split_(
     else:
         choice("num_outputs", num_outputs, outputs)
         chunk = dims.ceil_div(total, outputs)
-        lengths = [dims.clamp(total - i * chunk, 0, chunk) for i in range(outputs)]
+        return tuple(tn.slice_axis(x, axis, i * chunk, (i + 1) * chunk) for i in range(outputs))
     if len(lengths) != outputs:
         raise OperandError(f"there are {len(lengths)} lengths for {outputs} outputs")
     return tuple(tn.split(x, axis, lengths))

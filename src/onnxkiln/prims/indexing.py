@@ -100,10 +100,12 @@ class Pad(Move):
 
 @dataclass(frozen=True)
 class Concat(Move):
+    """An operand that has length 0 on the axis may have any lengths on the others."""
+
     axis: int
 
     def compute(self, *inputs: Array) -> Array:
-        return np.concatenate(inputs, self.axis)
+        return np.concatenate([x for x in inputs if x.shape[self.axis]] or inputs[:1], self.axis)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Making tensors, and rearranging them by their shapes alone."""
 
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 
 from onnxkiln import dims
 from onnxkiln.dims import Shape, Size
@@ -9,11 +10,13 @@ from onnxkiln.errors import OperandError
 from onnxkiln.prims.indexing import Broadcast, Concat, Pad, Reshape, Slice, Transpose, Windows
 from onnxkiln.prims.loops import Iota
 from onnxkiln.tensor.core import Operand, Tensor, aligned, apply, constant, same_dtype, scalar, simplest
-from onnxkiln.tensor.trace import require
+from onnxkiln.tensor.trace import assume, require
 
 _MOST_ELEMENTS = 1 << 56
 _LARGE_MULTIPLE = 1 << 26
 _MOST_AXES = 64
+
+SHORT_AXIS = "a window that spans {} does not fit a padded axis of length {}"
 
 
 def normal_axis(axis: int, rank: int) -> int:
@@ -32,8 +35,9 @@ def normal_axes(axes: Iterable[int], rank: int) -> list[int]:
 def agreed(what: str, *sizes: Size) -> Size:
     """The one length that these must all be."""
     result = simplest(*sizes)
-    for size in sizes:
-        require(dims.eq(size, result), f"{what} must agree, but they are {{}}", sizes)
+    for size in dict.fromkeys(sizes):
+        pair = [size, result] if size == sizes[0] else [result, size]
+        require(dims.eq(size, result), f"{what} must agree, but they are {{}}", pair)
     return result
 
 
@@ -46,8 +50,12 @@ def valid_shape(shape: Sequence[Size]) -> Shape:
     count = dims.product(dims.maximum(size, 1) for size in shape)
     if _may_overflow(count):
         require(dims.le(count, _MOST_ELEMENTS), "the shape {} has too many elements", shape)
-    # Checked just above; saying so lets later proofs use it.
-    return tuple(size if _is_plain(size) else dims.maximum(size, 0) for size in shape)
+    return tuple(map(_checked_length, shape))
+
+
+def _checked_length(size: Size) -> Size:
+    """A length that was required not to be negative. Saying so lets later proofs use it."""
+    return size if _is_plain(size) else dims.maximum(size, 0)
 
 
 def _may_overflow(count: Size) -> bool:
@@ -192,22 +200,48 @@ def _slice(x: Tensor, axis: int, start: Size, length: Size, step: Size) -> Tenso
 
 def split(x: Tensor, axis: int, lengths: Sequence[Size]) -> list[Tensor]:
     axis = normal_axis(axis, x.rank)
-    fits = dims.all_of(dims.eq(sum(lengths), x.shape[axis]), *(dims.ge(length, 0) for length in lengths))
-    require(fits, "cannot split an axis of length {} into {}", x.shape[axis], lengths)
-    return [_slice(x, axis, sum(lengths[:i]), length, 1) for i, length in enumerate(valid_shape(lengths))]
+    total = x.shape[axis]
+    for length in lengths:
+        require(dims.ge(length, 0), "cannot split off a part of the negative length {}", length)
+        if not _is_plain(length):  # huge lengths could overflow, and add up to the total
+            require(
+                dims.le(length, total), "cannot split {} elements off an axis of length {}", length, total
+            )
+    *starts, end = accumulate(lengths, initial=0)
+    require(dims.eq(end, total), "cannot split an axis of length {} into {}", total, lengths)
+    return [_slice(x, axis, start, _checked_length(length), 1) for start, length in zip(starts, lengths)]
 
 
-def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
+def concat(parts: Sequence[Tensor], axis: int, *, ignore_empty: bool = False) -> Tensor:
+    """With `ignore_empty`, a part that has length 0 on the axis may have any lengths on the others."""
     same_dtype(*parts)
     if len({part.rank for part in parts}) != 1:
         raise OperandError(f"cannot join shapes of different ranks: {[list(part.shape) for part in parts]}")
     axis = normal_axis(axis, parts[0].rank)
+    counted = [dims.gt(part.shape[axis], 0) if ignore_empty else 1 for part in parts]
     shape = tuple(
-        sum(sizes) if i == axis else agreed(f"the lengths of axis {i}", *sizes)
+        sum(sizes) if i == axis else _agreed_among(f"the lengths of axis {i}", sizes, counted)
         for i, sizes in enumerate(zip(*(part.shape for part in parts)))
     )
     parts = [part for part in parts if part.shape[axis] != 0] or parts[:1]
     return parts[0] if len(parts) == 1 else apply(Concat(shape, axis), *parts)
+
+
+def _agreed_among(what: str, sizes: Sequence[Size], counted: Sequence[Size]) -> Size:
+    """As `agreed`, for the sizes whose condition holds. Where none does, it is the first size."""
+    pairs = list(dict.fromkeys(zip(sizes, counted)))
+    result = simplest(*sizes)
+    if certain := [size for size, counts in pairs if counts == 1]:
+        result = agreed(what, *certain)
+    elif not all(assume(dims.eq(size, result)) for size, _ in pairs):
+        result = sizes[0]
+        for size, counts in reversed(pairs):
+            result = dims.select(counts, size, result)
+    for size, counts in pairs:
+        if counts != 1:
+            fits = dims.any_of(1 - counts, dims.eq(size, result))
+            require(fits, f"{what} must agree, but they are {{}}", [result, size])
+    return result
 
 
 def stack(parts: Sequence[Tensor], axis: int) -> Tensor:
@@ -259,14 +293,20 @@ def window_counts(
     counts = []
     for n, count, stride, dilation in zip(lengths, taps, strides, dilations, strict=True):
         span = (count - 1) * dilation + 1
-        message = "a window that spans {} does not fit a padded axis of length {}"
-        require(dims.all_of(dims.gt(count, 0), dims.ge(n + stride, span)), message, span, n)
+        require(dims.all_of(dims.gt(count, 0), dims.ge(n + stride, span)), SHORT_AXIS, span, n)
         counts.append((n - span) // stride + 1)
     return counts
 
 
 def windows(x: Tensor, taps: Sequence[Size], strides: Sequence[int], dilations: Sequence[int]) -> Tensor:
     """Sliding windows over the last axes: [..., *lengths] becomes [..., *positions, *taps]."""
-    outer = x.rank - len(taps)
-    shape = (*x.shape[:outer], *window_counts(x.shape[outer:], taps, strides, dilations), *taps)
+    counts = window_counts(x.shape[x.rank - len(taps) :], taps, strides, dilations)
+    return first_windows(x, counts, taps, strides, dilations)
+
+
+def first_windows(
+    x: Tensor, counts: Sequence[Size], taps: Sequence[Size], strides: Sequence[int], dilations: Sequence[int]
+) -> Tensor:
+    """As `windows`, with so many on each axis. The caller has seen to it that they fit."""
+    shape = (*x.shape[: x.rank - len(taps)], *counts, *taps)
     return apply(Windows(shape, tuple(strides), tuple(dilations)), x)
