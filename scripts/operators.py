@@ -8,6 +8,7 @@ from pathlib import Path
 
 from onnx import defs
 
+from onnxkiln.frontend import experimental
 from onnxkiln.ops import registry
 from onnxkiln.ops.microsoft import MICROSOFT
 
@@ -40,6 +41,17 @@ lists the nodes of a model that are not compiled. To add an operator, see
 [custom operators](custom-operators.md).
 """
 
+EXPERIMENTAL = """\
+## Experimental operators
+
+Old converters wrote these in the default domain. ONNX has dropped them; they run here as in onnxruntime,
+at any opset, and compile: {names}.
+
+Before opset 9, MeanVarianceNormalization has its experimental form, with `across_channels` and
+`normalize_variance`. ThresholdedRelu also runs before opset 10. MemcpyFromHost and MemcpyToHost give
+their input.
+"""
+
 OPTIMISED = """\
 Files that onnxruntime has optimised may also use two operators of the default domain at any opset:
 LayerNormalization, whose inputs must have one type, and SimplifiedLayerNormalization, with one output.
@@ -49,7 +61,7 @@ Files saved at `ORT_ENABLE_ALL` may use `com.microsoft.nchwc`, which is not supp
 
 REFUSED = {
     "Attention": "`do_rotary`, `rotary_embedding_dim`, `past_present_share_buffer`, `past_sequence_length`",
-    "FusedGemm": "integers; the activations ScaledTanh and ParametricSoftplus",
+    "FusedGemm": "integers",
     "MatMulIntegerToFloat": "more than one `a_zero_point`",
     "MultiHeadAttention": "`past_sequence_length`, `cache_indirection`; `unidirectional` with several"
     " queries and another number of new keys",
@@ -99,7 +111,8 @@ def page() -> str:
         lines += [
             row(*key, schemas[0].since_version) for key, schemas in operators.items() if key[0] == domain
         ]
-    return "\n".join([*lines, "", *microsoft()]) + "\n"
+    dropped = ", ".join(name for name in experimental.SCHEMAS if not defs.has(name))
+    return "\n".join([*lines, "", EXPERIMENTAL.format(names=dropped), *microsoft()]) + "\n"
 
 
 def versions() -> str:

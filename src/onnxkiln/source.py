@@ -150,7 +150,7 @@ class Source:
         if self.folder is None:
             raise ModelError(f"the model has external data in {name}; open the model by its path")
         try:
-            return external.located(self.folder or Path(), name).open("rb")
+            return external.located(self.path or Path(), name).open("rb")
         except (OSError, ValueError) as error:
             raise ModelError(f"cannot read the model's external data {name}: {error}") from error
 
@@ -159,7 +159,7 @@ class Source:
         stamps: dict[str, tuple[int, ...]] = {}
         for name in names if self.folder else ():
             with suppress(OSError, ValueError):
-                status = external.located(self.folder or Path(), name).stat()
+                status = external.located(self.path or Path(), name).stat()
                 stamps[name] = status.st_ino, status.st_size, status.st_mtime_ns
         return stamps
 
@@ -176,7 +176,7 @@ class Source:
         names = reader.external_files(model)
         stamps = self._stamps(names)
         weights.embed(model, self.attached or {})
-        graph = reader.read(model, self.folder)
+        graph = reader.read(model, self.path)
         digests = self.digests(names)
         # Else the cache would keep the old weights under the digest of the new.
         for name, _ in stamps.items() ^ self._stamps(names).items():
@@ -214,6 +214,6 @@ def read_graph(model: Model) -> Graph:
     if type(model).__name__ == "ModelProto" and proto.ir_version and proto.HasField("graph"):
         return reader.read(proto, None)
     source = Source.of(model)
-    proto, folder = source._parsed(), source.folder
+    proto, path = source._parsed(), source.path
     del source  # the file's bytes go before the arrays come
-    return reader.read(proto, folder)
+    return reader.read(proto, path)

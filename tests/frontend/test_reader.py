@@ -1,10 +1,11 @@
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
-from support import ENGINES, assert_same, check, graph, ints, model, node, normal
+from support import ENGINES, ML, assert_same, check, graph, ints, model, node, normal
 
-from onnxkiln import InferenceSession, InputError, ModelError, OnnxkilnError
+from onnxkiln import InferenceSession, InputError, ModelError, OnnxkilnError, UnsupportedError
 from onnxkiln.frontend import reader
 from onnxkiln.source import Source, read_graph
 
@@ -249,3 +250,65 @@ def test_external_data_outside_the_folder_is_refused(tmp_path, location):
     (path.parent / "link.bin").symlink_to(tmp_path / "w.bin")
     with pytest.raises(ModelError, match="'w'"):
         InferenceSession(path)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_model_and_its_data_may_both_be_links_into_one_folder(engine, tmp_path):
+    real, links = save_with_external_data(tmp_path / "store"), tmp_path / "links"
+    links.mkdir()
+    (links / "net.onnx").symlink_to(real)
+    W.tofile(real.with_name("1234"))
+    (links / "w.bin").symlink_to(real.with_name("1234"))
+    for _ in ("compiled", "cached"):
+        assert_same(InferenceSession(links / "net.onnx", engine=engine).run(None, FEEDS), [FEEDS["x"] + W])
+    W.tofile(tmp_path / "elsewhere")
+    (links / "w.bin").unlink()
+    (links / "w.bin").symlink_to(tmp_path / "elsewhere")
+    with pytest.raises(ModelError, match="outside the model's folder"):
+        InferenceSession(links / "net.onnx", engine=engine)
+
+
+@pytest.mark.parametrize(
+    "imports", [[("", 13), ("", 11)], [("", 11), ("", 13)], [("", 13), ("ai.onnx", 11)], [(ML, 1)]], ids=str
+)
+def test_the_last_import_of_a_domain_counts_and_a_missing_one_means_the_newest(imports):
+    nodes = [node("Softmax", "x", "s", axis=1), node("Gelu", "s", "g", domain="com.microsoft")]
+    feeds = {"x": normal(2, 3, 2)}
+    proto = model([*nodes, node("Binarizer", "x", domain=ML)], feeds, "g y")
+    proto.ClearField("opset_import")
+    proto.opset_import.extend(helper.make_opsetid(*pair) for pair in imports)
+    check(proto, feeds)
+
+
+def constant_w(array):
+    return node("Constant", "", "w", value=numpy_helper.from_array(array))
+
+
+@pytest.mark.parametrize("constants", [None, {"w": W}], ids=["node", "initializer"])
+def test_a_constant_may_be_repeated_with_the_same_value(constants):
+    nodes = [constant_w(W), node("Add", "x w", "a"), node("Constant", "", "w", value_floats=W.tolist())]
+    check(model([*nodes, node("Mul", "a w")], FEEDS, constants=constants), FEEDS, [(FEEDS["x"] + W) * W])
+
+
+@pytest.mark.parametrize("other", [-W, W[None], W.view(np.int32)], ids=["value", "shape", "type"])
+def test_a_constant_that_is_repeated_with_another_value_is_refused(other):
+    with pytest.raises(ModelError, match="'w' a second time"):
+        InferenceSession(model([constant_w(W), constant_w(other), node("Add", "x w")], FEEDS))
+
+
+def test_a_refusal_lists_each_missing_operator_once():
+    branch = graph([node("Twist", "x", "t", domain="com.example")], outputs="t")
+    nodes = [node("Bend", "x", "a"), node("Bend", "a", "b"), node("Fold", "b", "c")]
+    with pytest.raises(UnsupportedError, match=r"'a'.*operator Bend.*Fold.*Twist \('com.example'") as caught:
+        InferenceSession(model([*nodes, node("If", "c", then_branch=branch, else_branch=branch)], FEEDS))
+    assert str(caught.value).count("Twist") == 1
+
+
+def test_an_ort_file_is_called_what_it_is(tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "net.ort")
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    onnxruntime.InferenceSession(model([node("Neg", "x")], FEEDS).SerializeToString(), options)
+    for given in (tmp_path / "net.ort", (tmp_path / "net.ort").read_bytes()):
+        with pytest.raises(ModelError, match=r"onnxruntime's own \.ort format"):
+            InferenceSession(given)

@@ -24,14 +24,17 @@ _DEEPEST = 30
 
 
 def inlined(model: onnx.ModelProto) -> tuple[onnx.GraphProto, dict[str, int]]:
-    """A graph with no calls, and the opsets that its nodes bind to."""
+    """A graph with no calls, and the opsets that the model and its functions import."""
     functions: dict[_Key, onnx.FunctionProto] = {}
     for function in model.functions:
         key = domain_of(function.domain), function.name, function.overload
         if functions.setdefault(key, function) != function:
             raise ModelError(f"the function '{function.name}' has two definitions")
     called = _called(model.graph, functions)
-    opsets = {"": 1} | opsets_of(entry for function in called for entry in function.opset_import)
+    opsets: dict[str, int] = {}
+    for function in called:
+        for domain, version in opsets_of(function.opset_import).items():
+            opsets[domain] = max(version, opsets.get(domain, version))
     opsets |= opsets_of(model.opset_import)
     graph = onnx.GraphProto()
     try:

@@ -43,8 +43,8 @@ def domain_of(name: str) -> str:
 
 
 def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    """Of several versions of one domain, the highest counts."""
-    opsets = {domain_of(entry.domain): entry.version for entry in sorted(imports, key=lambda e: e.version)}
+    """Of several versions of one domain, the last counts, as in onnxruntime."""
+    opsets = {domain_of(entry.domain): entry.version for entry in imports}
     for domain, version in opsets.items():
         if abs(version) >= 2**31:
             raise ModelError(f"the domain '{domain or 'ai.onnx'}' cannot have the opset {version}")

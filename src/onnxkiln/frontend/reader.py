@@ -2,7 +2,7 @@
 
 import graphlib
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -12,11 +12,11 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from onnxkiln.dtypes import Port, Type
+from onnxkiln.dtypes import Array, Port, Type
 from onnxkiln.errors import ModelError, OnnxkilnError, UnsupportedError
 from onnxkiln.frontend import functions
 from onnxkiln.frontend.graph import Graph, Node
-from onnxkiln.frontend.protos import defined_in, domain_of, escape_foreign_text, label_of, opsets_of
+from onnxkiln.frontend.protos import defined_in, domain_of, escape_foreign_text, label_of, nodes_in, opsets_of
 from onnxkiln.frontend.schemas import Schema
 from onnxkiln.frontend.types import array_of, dense_array_of, port_of, type_of
 from onnxkiln.ops import registry
@@ -38,6 +38,11 @@ _FIELDS = {
 def parse(data: bytes, name: str) -> onnx.ModelProto:
     if data.startswith(b"version https://git-lfs"):
         raise ModelError(f"{name} is a Git LFS pointer, not the model; fetch it with `git lfs pull`")
+    if data[4:8] == b"ORTM":
+        raise ModelError(
+            f"{name} is in onnxruntime's own .ort format, not in ONNX's;"
+            " open the .onnx file that it was converted from"
+        )
     try:
         model = onnx.ModelProto.FromString(data)
     except DecodeError as error:
@@ -97,18 +102,65 @@ def _tensors(owner: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.Tenso
     yield from (part for tensor in sparse for part in (tensor.values, tensor.indices))
 
 
-def read(model: onnx.ModelProto, folder: Path | None) -> Graph:
-    proto, opsets = model.graph, opsets_of(model.opset_import) or {"": 1}
+def read(model: onnx.ModelProto, model_path: Path | None) -> Graph:
+    proto, opsets = model.graph, opsets_of(model.opset_import)
     if model.functions:
         proto, opsets = functions.inlined(model)
     newest = onnx.defs.onnx_opset_version()
     if opsets.get("", 0) > newest:
         raise UnsupportedError(f"the model uses opset {opsets['']}, and the installed onnx knows {newest}")
-    graph = _Reader(opsets, folder).graph(proto)
+    operators: dict[tuple[str, str], onnx.NodeProto] = {}
+    for node in nodes_in(proto):
+        operators.setdefault((domain_of(node.domain), node.op_type), node)
+    if not model.opset_import:  # it is older than opsets are
+        opsets = {"": 1} | opsets
+    opsets = {domain: _newest_opset(domain) for domain, _ in [("", ""), *operators]} | opsets
+    _check_supported(operators.values(), opsets)
+    graph = _Reader(opsets, model_path).graph(proto)
     for name in graph.captures:
         reader = next((node.label for node in graph.nodes if name in node.reads), "the graph's output list")
         raise ModelError(f"{reader} reads the value '{name}', which nothing defines")
     return graph
+
+
+def _newest_opset(domain: str) -> int:
+    """What onnxruntime takes for a domain that the model does not import."""
+    reviewed = registry.REVIEWED_OPSETS.get(domain, 1)
+    return reviewed if domain else min(reviewed, onnx.defs.onnx_opset_version())
+
+
+def _definition(
+    node: onnx.NodeProto, opsets: Mapping[str, int]
+) -> tuple[registry.Operator | None, Schema | None] | None:
+    """None if the operator is not supported."""
+    domain = domain_of(node.domain)
+    operator = registry.find(domain, node.op_type, opsets[domain])
+    if operator is not None and operator.custom:
+        return operator, None
+    schema = Schema.of(node, domain, opsets)
+    if schema is None:
+        return None if operator is None or domain in registry.REVIEWED_OPSETS else (operator, None)
+    return (operator, schema) if operator is not None or schema.has_body else None
+
+
+def _check_supported(nodes: Iterable[onnx.NodeProto], opsets: Mapping[str, int]) -> None:
+    if missing := [node for node in nodes if _definition(node, opsets) is None]:
+        error = _unsupported(missing, opsets)
+        error.node = label_of(missing[0])
+        raise error
+
+
+def _unsupported(nodes: Sequence[onnx.NodeProto], opsets: Mapping[str, int]) -> UnsupportedError:
+    first, *others = ((node.op_type, domain_of(node.domain)) for node in nodes)
+    name, domain = first
+    message = (
+        f"the operator {name} of the domain '{domain or 'ai.onnx'}' is not supported"
+        f" at opset {opsets[domain]}"
+    )
+    if others:
+        listed = (f"{name} ('{domain or 'ai.onnx'}', opset {opsets[domain]})" for name, domain in others)
+        message += f"; nor are these, which the model also uses: {', '.join(listed)}"
+    return UnsupportedError(message)
 
 
 def function_body(node: Node, types: Sequence[Type | None], ranks: Sequence[int | None]) -> Graph:
@@ -127,15 +179,15 @@ def function_body(node: Node, types: Sequence[Type | None], ranks: Sequence[int 
 @dataclass(frozen=True)
 class _Reader:
     opsets: Mapping[str, int]
-    folder: Path | None
+    model_path: Path | None
     label: str = ""
     """In a schema's function body, every node goes by the name of the user's node."""
     scopes: tuple[Collection[str], ...] = ()
     """The names that the graphs around this one define."""
 
     def graph(self, proto: onnx.GraphProto) -> Graph:
-        initializers = {tensor.name: array_of(tensor, self.folder) for tensor in proto.initializer}
-        initializers |= {t.values.name: dense_array_of(t, self.folder) for t in proto.sparse_initializer}
+        initializers = {tensor.name: array_of(tensor, self.model_path) for tensor in proto.initializer}
+        initializers |= {t.values.name: dense_array_of(t, self.model_path) for t in proto.sparse_initializer}
         ports = [port_of(value) for value in proto.input]
         for name, count in Counter(port.name for port in ports).items():
             if count > 1:
@@ -144,10 +196,12 @@ class _Reader:
         if "" in given:  # it would stand in for every omitted input
             raise ModelError(f"an input or initializer of the graph '{proto.name}' has no name")
         inner = replace(self, scopes=(*self.scopes, set(defined_in(proto))))
+        fixed = {name: initializers[name] for name in initializers.keys() - {port.name for port in ports}}
+        nodes = _without_repeated_constants([inner.node(node) for node in proto.node], fixed)
         return Graph(
             tuple(port for port in ports if port.name not in initializers),
             tuple(map(port_of, proto.output)),
-            _in_order([inner.node(node) for node in proto.node], given, self.scopes),
+            _in_order(nodes, given, self.scopes),
             initializers,
             tuple(port for port in ports if port.name in initializers),
             self.opsets,
@@ -163,17 +217,9 @@ class _Reader:
 
     def _resolved(self, proto: onnx.NodeProto, label: str) -> Node:
         domain = domain_of(proto.domain)
-        if domain not in self.opsets:
-            raise ModelError(f"the model imports no opset for the domain '{domain or 'ai.onnx'}'")
-        operator = registry.find(domain, proto.op_type, self.opsets[domain])
-        custom = operator is not None and operator.custom
-        schema = None if custom else Schema.of(proto, domain, self.opsets)
-        standard = domain in registry.REVIEWED_OPSETS and not custom
-        if (schema is None and standard) or (operator is None and not (schema and schema.has_body)):
-            raise UnsupportedError(
-                f"the operator {proto.op_type} of the domain '{domain or 'ai.onnx'}' is not supported"
-                f" at opset {self.opsets[domain]}"
-            )
+        if (definition := _definition(proto, self.opsets)) is None:
+            raise _unsupported([proto], self.opsets)
+        operator, schema = definition
         _check_attributes(proto.attribute)
         if schema is not None:
             schema.check_node()
@@ -215,9 +261,9 @@ class _Reader:
                 case _Attribute.STRINGS:
                     return list(map(cache(bytes.decode), proto.strings))  # equal texts share one object
                 case _Attribute.TENSOR:
-                    return array_of(proto.t, self.folder)
+                    return array_of(proto.t, self.model_path)
                 case _Attribute.SPARSE_TENSOR:
-                    return dense_array_of(proto.sparse_tensor, self.folder)
+                    return dense_array_of(proto.sparse_tensor, self.model_path)
                 case _Attribute.GRAPH:
                     return self.graph(proto.g)
                 case _Attribute.TYPE_PROTO:
@@ -243,6 +289,26 @@ def _check_attributes(attributes: Sequence[onnx.AttributeProto]) -> None:
             raise ModelError(
                 f"the attribute '{name}' is {kind}, but its value is in the field '{min(filled)}'"
             )
+
+
+def _without_repeated_constants(nodes: list[Node], initializers: Mapping[str, Array]) -> list[Node]:
+    """Some exporters write a Constant again for each use. With another value, it is left to be refused."""
+    counts = Counter(name for node in nodes for name in node.outputs)
+    counts.update(initializers.keys())
+    values, kept = dict(initializers), []
+    for node in nodes:
+        is_constant = (node.domain, node.op_type, len(node.outputs)) == ("", "Constant", 1)
+        if is_constant and node.operator and len(node.attributes) == 1 and counts[node.outputs[0]] > 1:
+            (name,), (value,) = node.outputs, node.operator([], node.attributes, 1)
+            if name in values and _contents(values[name]) == _contents(value.numpy()):
+                continue
+            values[name] = value.numpy()
+        kept.append(node)
+    return kept
+
+
+def _contents(array: Array) -> object:
+    return array.dtype, array.shape, array.tolist() if array.dtype.hasobject else array.tobytes()
 
 
 def _in_order(nodes: list[Node], given: set[str], scopes: Sequence[Collection[str]]) -> tuple[Node, ...]:

@@ -12,6 +12,7 @@ from onnx.defs import OpSchema
 from onnxkiln import dtypes
 from onnxkiln.dtypes import DType, SequenceType, Type
 from onnxkiln.errors import ModelError, OperandError, UnsupportedError
+from onnxkiln.frontend import experimental
 from onnxkiln.frontend.types import proto_of, type_of
 from onnxkiln.ops.registry import REVIEWED_OPSETS
 
@@ -20,8 +21,11 @@ _OPTION = OpSchema.FormalParameterOption
 _FORERUNNERS = {
     ("", "LayerNormalization"): ("LayerNormalization", 17),
     ("", "SimplifiedLayerNormalization"): ("RMSNormalization", 23),
+    ("", "ThresholdedRelu"): ("ThresholdedRelu", 10),
+    ("", "MemcpyFromHost"): ("Identity", 1),
+    ("", "MemcpyToHost"): ("Identity", 1),
 }
-"""What onnxruntime saves in the default domain at any opset, and the standard operator that it became."""
+"""What onnxruntime runs in the default domain at any opset, and the standard operator that it became."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,9 @@ def _lookup(domain: str, name: str, opset: int) -> tuple[OpSchema, list[_Formal]
     try:
         schema = onnx.defs.get_schema(name, max(opset, since), domain)
     except onnx.defs.SchemaError:
-        return None
+        if domain or name not in experimental.SCHEMAS:
+            return None
+        schema = experimental.SCHEMAS[name]
     formals = []
     for formal in schema.inputs:
         allowed = {dtype for dtype in dtypes.NAMES if dtypes.describe(dtype) in formal.types}

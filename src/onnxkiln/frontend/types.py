@@ -63,16 +63,16 @@ def element_type(code: int) -> DType:
     return dtypes.BY_CODE[code]
 
 
-def array_of(proto: onnx.TensorProto, folder: Path | None = None) -> Array:
-    """A read-only array. `folder` is where external data is looked for."""
+def array_of(proto: onnx.TensorProto, model_path: Path | None = None) -> Array:
+    """A read-only array. External data is looked for beside `model_path`."""
     dtype = element_type(proto.data_type)
-    if proto.data_location == onnx.TensorProto.EXTERNAL and folder is None:
+    if proto.data_location == onnx.TensorProto.EXTERNAL and model_path is None:
         raise ModelError(f"the tensor '{proto.name}' is stored in another file; open the model by its path")
     try:
         if dtype == dtypes.STRING:
             array = np.array([text.decode() for text in proto.string_data], object)
         elif proto.data_location == onnx.TensorProto.EXTERNAL:
-            array = _external(proto, folder or Path(), dtype)
+            array = _external(proto, model_path or Path(), dtype)
         else:
             array = onnx.numpy_helper.to_array(proto)
         if min(proto.dims, default=0) < 0 or array.size != math.prod(proto.dims):
@@ -86,9 +86,9 @@ def array_of(proto: onnx.TensorProto, folder: Path | None = None) -> Array:
     return array
 
 
-def _external(proto: onnx.TensorProto, folder: Path, dtype: DType) -> Array:
+def _external(proto: onnx.TensorProto, model_path: Path, dtype: DType) -> Array:
     bits = dtypes.bits(dtype)
-    data = external.contents(proto, folder, (max(math.prod(proto.dims), 0) * bits + 7) // 8)
+    data = external.contents(proto, model_path, (max(math.prod(proto.dims), 0) * bits + 7) // 8)
     if bits >= 8:
         return np.frombuffer(data, dtype)
     return onnx.numpy_helper.to_array(
@@ -96,8 +96,8 @@ def _external(proto: onnx.TensorProto, folder: Path, dtype: DType) -> Array:
     )
 
 
-def dense_array_of(proto: onnx.SparseTensorProto, folder: Path | None) -> Array:
-    values, indices = array_of(proto.values, folder), array_of(proto.indices, folder)
+def dense_array_of(proto: onnx.SparseTensorProto, model_path: Path | None) -> Array:
+    values, indices = array_of(proto.values, model_path), array_of(proto.indices, model_path)
     try:
         if math.prod(proto.dims) * values.itemsize > limits.MOST_SPARSE_BYTES:
             raise ValueError(f"with its zeros it would take more than {limits.MOST_SPARSE_BYTES:,} bytes")
@@ -122,6 +122,6 @@ def _positions(indices: Array, count: int, shape: tuple[int, ...]) -> Array:
 def read_tensor(path: Path) -> Array:
     """The contents of a `.pb` file, as ONNX's test data has them."""
     try:
-        return array_of(onnx.load_tensor(path, format="protobuf"), path.parent)
+        return array_of(onnx.load_tensor(path, format="protobuf"), path)
     except Exception as error:
         raise InputError(f"{path} does not hold an ONNX tensor: {error}") from error

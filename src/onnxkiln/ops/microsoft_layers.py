@@ -7,7 +7,7 @@ from onnxkiln import dims
 from onnxkiln import tensor as tn
 from onnxkiln.dtypes import FLOAT32, INT32
 from onnxkiln.errors import ModelError
-from onnxkiln.ops import activations
+from onnxkiln.ops import activations, experimental
 from onnxkiln.ops.activations import gelu, swish
 from onnxkiln.ops.broadcasting import exactly, fitted
 from onnxkiln.ops.linear_algebra import gemm_7
@@ -24,7 +24,9 @@ _ACTIVATIONS: dict[str | None, Callable[..., Tensor]] = {
     "Elu": activations.elu,
     "HardSigmoid": activations.hard_sigmoid,
     "LeakyRelu": activations.leaky_relu,
+    "ParametricSoftplus": experimental.parametric_softplus,
     "Relu": activations.relu,
+    "ScaledTanh": experimental.scaled_tanh,
     "Selu": activations.selu,
     "Sigmoid": tn.sigmoid,
     "Softplus": activations.softplus,
@@ -68,8 +70,12 @@ def fused_matmul(
 def _activated(x: Tensor, name: str | None, **parameters: float | None) -> Tensor:
     choice("activation", name, *_ACTIVATIONS)
     given = {key: value for key, value in parameters.items() if value is not None}
+    formals = inspect.signature(_ACTIVATIONS[name]).parameters
+    for key, formal in formals.items():
+        if formal.kind is formal.KEYWORD_ONLY and formal.default is formal.empty and key not in given:
+            raise ModelError(f"the activation {name} needs the attribute 'activation_{key}'")
     for key in given:
-        if key not in inspect.signature(_ACTIVATIONS[name]).parameters:
+        if key not in formals:
             raise ModelError(f"the attribute 'activation_{key}' means nothing for the activation {name}")
     return _ACTIVATIONS[name](x, **given)
 
