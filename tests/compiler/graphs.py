@@ -71,6 +71,8 @@ class Grower:
             first = np.dtype(np.float32)
         types = {"x": first, "z": rng.choice([first, first, rng.choice(self.types)])}
         sizes = [(rng.choice([3, 7]), 11), *rng.sample(_SIZES, rng.randint(0, 2))]
+        if self.style == "image":  # no filter fits an empty side
+            sizes = [(n, max(m, 1)) for n, m in sizes]
         self.feed_sets = [self._feeds(types, n=n, m=m) for n, m in sizes]
         self.nodes, self.constants = [], {}
         self.values = {name: [Bounds.exactly(feeds[name]) for feeds in self.feed_sets] for name in ("z", "x")}

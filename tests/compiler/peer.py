@@ -85,11 +85,5 @@ def integer_power_in_doubles(node, inputs, y):
     )
 
 
-@_rule("AveragePool MaxPool LpPool")
-def window_wider_than_the_input(node, inputs, y):
-    """ONNX's formula rounds down to no windows. It rounds towards zero, and gets one."""
-    return 0 in y.shape[2:]
-
-
 def _exact_up_to(y):
     return min(dtypes.limits(y.dtype)[1], 2**53)
