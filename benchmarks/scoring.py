@@ -92,7 +92,7 @@ def in_new_process(*arguments):
 
 
 def report(folder, rows, rounds):
-    from onnxkiln.options import usable_cores
+    from onnxkiln.ort.options import usable_cores
 
     write_model(folder / "model.onnx")
     sizes, lines = (rows // 10, rows), []

@@ -24,7 +24,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from compiler import damage, trial
 
-from onnxkiln.options import usable_cores
+from onnxkiln.ort.options import usable_cores
 
 SECONDS_FOR_A_GRAPH = 300
 GRAPHS_FOR_A_WORKER = 500

@@ -2,7 +2,9 @@ import os
 
 import pytest
 
-from onnxkiln import SessionOptions, cgroups, options
+from onnxkiln import SessionOptions
+from onnxkiln.base import cgroups
+from onnxkiln.ort import options
 
 UNIT = "system.slice/app.service"
 

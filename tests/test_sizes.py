@@ -6,9 +6,9 @@ import pytest
 from support import graph, model, node, normal, port
 
 from onnxkiln import InferenceSession, infer_shapes, infer_sizes
+from onnxkiln.frontend.source import Source, read_graph
 from onnxkiln.inference.sizes import sizes
-from onnxkiln.jit import entries
-from onnxkiln.source import Source, read_graph
+from onnxkiln.runtime.jit import entries
 
 
 def declared(nodes, constants=None, **shapes):

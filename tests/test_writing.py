@@ -7,8 +7,8 @@ import pytest
 from support import model, node, normal
 
 import onnxkiln
+from onnxkiln.base.writing import drafted
 from onnxkiln.cli import main
-from onnxkiln.writing import drafted
 
 
 def mode_of(path):

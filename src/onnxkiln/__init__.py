@@ -7,17 +7,7 @@ The names in `__all__` are the public API. So are those of `backend`, `compat`, 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from onnxkiln.binding import IOBinding, OrtValue
-from onnxkiln.custom import register_op
 from onnxkiln.dims import Dim
-from onnxkiln.dropin import (
-    ModelMetadata,
-    NodeArg,
-    disable_telemetry_events,
-    get_available_providers,
-    get_device,
-    set_default_logger_severity,
-)
 from onnxkiln.errors import (
     FallbackWarning,
     InputError,
@@ -30,8 +20,24 @@ from onnxkiln.errors import (
     VerificationError,
 )
 from onnxkiln.exporting import export
+from onnxkiln.frontend.custom import register_op
 from onnxkiln.inference import Sizes, infer_shapes, infer_sizes, infer_types
-from onnxkiln.options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
+from onnxkiln.ort.binding import IOBinding, OrtValue
+from onnxkiln.ort.dropin import (
+    ModelMetadata,
+    NodeArg,
+    disable_telemetry_events,
+    get_available_providers,
+    get_device,
+    set_default_logger_severity,
+)
+from onnxkiln.ort.options import (
+    ExecutionMode,
+    ExecutionOrder,
+    GraphOptimizationLevel,
+    RunOptions,
+    SessionOptions,
+)
 from onnxkiln.session import InferenceSession
 
 if TYPE_CHECKING:

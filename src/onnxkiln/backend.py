@@ -7,12 +7,12 @@ import numpy as np
 import onnx
 from onnx.backend.base import BackendRep, namedtupledict
 
-from onnxkiln.dtypes import Array
+from onnxkiln.base.dtypes import Array
 from onnxkiln.errors import InputError, OnnxkilnError, UnsupportedError
+from onnxkiln.frontend.source import Model
 from onnxkiln.ops.registry import REVIEWED_OPSETS
-from onnxkiln.options import SessionOptions
+from onnxkiln.ort.options import SessionOptions
 from onnxkiln.session import InferenceSession
-from onnxkiln.source import Model
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 import onnxkiln
-from onnxkiln import dtypes, feeds
 from onnxkiln import tensor as tn
+from onnxkiln.base import dtypes, feeds
+from onnxkiln.base.dtypes import Type
 from onnxkiln.dims import Shape
-from onnxkiln.dtypes import Type
 from onnxkiln.errors import InputError, UnsupportedError
 from onnxkiln.frontend.graph import Node
-from onnxkiln.interpret import Scope, Walker
+from onnxkiln.frontend.source import Model, Source
+from onnxkiln.frontend.walker import Scope, Walker
 from onnxkiln.session import ENGINES, InferenceSession, source_of
-from onnxkiln.source import Model, Source
 from onnxkiln.tensor import Item
 from onnxkiln.tensor.items import mapped
 

@@ -10,12 +10,12 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from onnxkiln import dtypes, runs
 from onnxkiln import tensor as tn
-from onnxkiln.dtypes import Array, Port
+from onnxkiln.base import dtypes, runs
+from onnxkiln.base.dtypes import Array, Port
 from onnxkiln.errors import InputError, OnnxkilnError, OperandError
 from onnxkiln.frontend import archives, calls
-from onnxkiln.interpret import Walker
+from onnxkiln.frontend.walker import Walker
 from onnxkiln.tensor import Item, Tensor, flow
 
 __all__ = ["Map", "Opset", "counted", "load_weights", "slices", "trips"]

@@ -10,22 +10,22 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from onnxkiln import dtypes, feeds, limits, runs, stopping
-from onnxkiln.dropin import ModelMetadata, NodeArg, SessionBase
+from onnxkiln.base import dtypes, feeds, limits, runs, stopping
 from onnxkiln.errors import InputError, ModelError, ToolchainError
-from onnxkiln.jit import entries
-from onnxkiln.jit.entries import Signature
-from onnxkiln.jit.library import Library, outcome
-from onnxkiln.options import SessionOptions, adopted, is_foreign, memory_limit, thread_count
-from onnxkiln.source import Model, Source
+from onnxkiln.frontend.source import Model, Source
+from onnxkiln.ort.dropin import ModelMetadata, NodeArg, SessionBase
+from onnxkiln.ort.options import SessionOptions, adopted, is_foreign, memory_limit, thread_count
+from onnxkiln.runtime.jit import entries
+from onnxkiln.runtime.jit.entries import Signature
+from onnxkiln.runtime.jit.library import Library, outcome
 
 if TYPE_CHECKING:
-    from onnxkiln.engines.eager import Interpreter
-    from onnxkiln.engines.native import Native
-    from onnxkiln.engines.settings import Settings
-    from onnxkiln.engines.stepping import Step
     from onnxkiln.frontend.graph import Graph
-    from onnxkiln.profiles import Profile
+    from onnxkiln.runtime.interpreter import Interpreter
+    from onnxkiln.runtime.native import Native
+    from onnxkiln.runtime.profiles import Profile
+    from onnxkiln.runtime.settings import Settings
+    from onnxkiln.runtime.stepping import Step
 
 ENGINES = ("auto", "native", "numpy")
 _PICKLE_FORMAT = 1
@@ -156,7 +156,7 @@ class InferenceSession(SessionBase):
         return [dtypes.unboxed(y) for y in results]
 
     def _plan(self, outputs: tuple[str, ...], overridden: tuple[str, ...]) -> Interpreter | Native:
-        from onnxkiln.engines.eager import Interpreter
+        from onnxkiln.runtime.interpreter import Interpreter
 
         if (outputs, overridden) not in self._plans:
             for name in outputs:
@@ -165,14 +165,14 @@ class InferenceSession(SessionBase):
             if self._engine == "numpy":
                 self._plans[outputs, overridden] = Interpreter(graph)
             else:
-                from onnxkiln.engines.native import Native
+                from onnxkiln.runtime.native import Native
 
                 self._plans[outputs, overridden] = Native(graph, self._settings)
         return self._plans[outputs, overridden]
 
     @cached_property
     def _settings(self) -> Settings:
-        from onnxkiln.engines.settings import Settings
+        from onnxkiln.runtime.settings import Settings
 
         return Settings(
             self._threads,
@@ -183,7 +183,7 @@ class InferenceSession(SessionBase):
 
     def profile(self, input_feed: Mapping[str, Any]) -> Profile:
         """Time each compiled kernel, or each node in the NumPy engine: the median of several runs."""
-        from onnxkiln.engines import profiler
+        from onnxkiln.runtime import profiler
 
         given = feeds.checked(input_feed, self._signature.inputs, self._signature.overridable)
         graph, inputs = self._source.graph.pruned(self._output_names, given), list(given.values())
@@ -197,7 +197,7 @@ class InferenceSession(SessionBase):
 
         The nodes inside If, Loop and Scan come too, before the node that holds them.
         """
-        from onnxkiln.engines import stepping
+        from onnxkiln.runtime import stepping
 
         given = feeds.checked(input_feed, self._signature.inputs, self._signature.overridable)
         graph = self._source.graph.fed(given)

@@ -10,12 +10,12 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from onnxkiln import dtypes
-from onnxkiln.dtypes import Array
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import Array
 from onnxkiln.errors import InputError
+from onnxkiln.frontend.source import Model
 from onnxkiln.inference import infer_shapes
 from onnxkiln.session import InferenceSession, signature_of, source_of
-from onnxkiln.source import Model
 from onnxkiln.tables import frames, mapping
 from onnxkiln.tables.extras import needs
 from onnxkiln.tables.header import Header

@@ -5,7 +5,7 @@ from functools import cached_property, reduce
 
 import numpy as np
 
-from onnxkiln import dtypes
+from onnxkiln.base import dtypes
 
 
 class Undecided(Exception):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from onnxkiln import dtypes
+from onnxkiln.base import dtypes
 
 
 def holes(x, rng):

@@ -17,8 +17,8 @@ from onnx import helper
 from support import model, normal
 
 import onnxkiln
-from onnxkiln import dtypes, limits
-from onnxkiln.source import read_graph
+from onnxkiln.base import dtypes, limits
+from onnxkiln.frontend.source import read_graph
 
 _LENGTHS = [1, 2, 3, 4, 5, 8, 9, 16, 19]
 _SIZES = [(1, 4), (17, 1), (1, 1), (8, 2), (0, 5), (2, 0), (0, 0), (7, 16)]

@@ -10,12 +10,12 @@ import numpy as np
 from compiler import rounding
 from compiler.bounds import Bounds, Undecided
 
-from onnxkiln import dtypes, limits
 from onnxkiln import tensor as tn
-from onnxkiln.interpret import Walker
-from onnxkiln.prims.graph import Value
-from onnxkiln.prims.indexing import View
-from onnxkiln.prims.loops import Cast
+from onnxkiln.base import dtypes, limits
+from onnxkiln.frontend.walker import Walker
+from onnxkiln.ir.elementwise import Cast
+from onnxkiln.ir.graph import Value
+from onnxkiln.ir.indexing import View
 from onnxkiln.tensor import trace
 
 PEER_SLACK = 2e-6

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnxkiln import dtypes
-from onnxkiln.interpret import Walker
+from onnxkiln.base import dtypes
+from onnxkiln.frontend.walker import Walker
 from onnxkiln.tensor import Tensor, trace
 
 _RULES = []

@@ -11,11 +11,11 @@ import numpy as np
 from compiler import sums
 from compiler.bounds import Bounds, Undecided
 
-from onnxkiln import dtypes
-from onnxkiln.prims import scalars
-from onnxkiln.prims.indexing import Concat, Gather, Pad, Scatter, View
-from onnxkiln.prims.kernels import Argsort, Product
-from onnxkiln.prims.loops import Bitcast, Cast, Cumulate, Map, Reduce
+from onnxkiln.base import dtypes
+from onnxkiln.ir import scalars
+from onnxkiln.ir.elementwise import Bitcast, Cast, Cumulate, Map, Reduce
+from onnxkiln.ir.indexing import Concat, Gather, Pad, Scatter, View
+from onnxkiln.ir.kernels import Argsort, Product
 
 _UNROUNDED = ("neg", "abs", "min", "max", "floor", "ceil", "rint", "fmod")
 _CORRECTLY_ROUNDED = ("add", "sub", "mul", "div", "sqrt", "mod")

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from onnxkiln.compiler import chains, memory
-from onnxkiln.engines import building
-from onnxkiln.jit import cache
+from onnxkiln.compiler.passes import tiling
+from onnxkiln.compiler.plan import memory
+from onnxkiln.runtime import building
+from onnxkiln.runtime.jit import cache
 
 
 def _in_threes(program, batch):
@@ -19,8 +20,8 @@ def _in_threes(program, batch):
 def tiny_blocks():
     """Chains are cut into many blocks, and batches into slices, even in a small model."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(chains, "_BLOCK_BYTES", 64)
-        patch.setattr(chains, "_FEWEST_ROWS", 5)
+        patch.setattr(tiling, "_BLOCK_BYTES", 64)
+        patch.setattr(tiling, "_FEWEST_ROWS", 5)
         patch.setattr(memory, "sliced", _in_threes)
         yield
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from compiler.bounds import Bounds
 
-from onnxkiln.prims.kernels import ConvTranspose, MatMul
+from onnxkiln.ir.kernels import ConvTranspose, MatMul
 
 LONGEST_PLAIN_SUM = 1024
 """An engine may add this many terms one after another. A longer sum gets no more tolerance."""

@@ -5,9 +5,9 @@ import pytest
 from support import check, graph, ints, model, node, normal, port
 
 import onnxkiln
-from onnxkiln.compiler.batches import independent_batch
-from onnxkiln.engines import tracing
-from onnxkiln.source import Source
+from onnxkiln.compiler import tracing
+from onnxkiln.compiler.passes.batches import independent_batch
+from onnxkiln.frontend.source import Source
 
 FEEDS = {"x": normal(11, 4, 6), "shared": normal(2)}
 CONSTANTS = {"w": normal(6, 6), "taps": normal(4, 4, 3), "W": normal(1, 12, 6), "R": normal(1, 12, 3)}
@@ -88,7 +88,7 @@ def test_only_items_that_never_meet_are_sliced(tiny_blocks, name):
     nodes = [node("MatMul", "x w", "p"), node("Tanh", "p", "h"), *(APART | TOGETHER)[name]]
     proto = model(nodes, FEEDS, constants=CONSTANTS, shapes={"x": ["batch", 4, 6]})
     whole = Source.of(proto).graph
-    block = tracing.trace(whole, list(map(tracing.declared_form, whole.inputs)), optimistic=True).block
+    block = tracing.trace(whole, list(map(tracing.declared_spec, whole.inputs)), optimistic=True).region
     assert (independent_batch(block) is not None) == (name in APART)
     check(proto, FEEDS, atol=1e-4)
 

@@ -5,20 +5,19 @@ import pytest
 from support import by_onnxruntime, check, ints, model, node, normal, symbolic
 
 import onnxkiln
-from onnxkiln import target
-from onnxkiln.compiler.program import Blocks, all_steps
-from onnxkiln.compiler.schedule import compile_block
-from onnxkiln.engines import tracing
-from onnxkiln.source import Source
+from onnxkiln.compiler import target, tracing
+from onnxkiln.compiler.plan.planner import compile_region
+from onnxkiln.compiler.program import TileLoop, all_steps
+from onnxkiln.frontend.source import Source
 
 
 def chained(proto):
     """The types of the nodes in each chain."""
     graph = Source.of(proto).graph
-    traced = tracing.trace(graph, [tracing.declared_form(port) for port in graph.inputs], optimistic=True)
-    steps = all_steps(compile_block(traced.block, target.AVX2).steps)
+    traced = tracing.trace(graph, [tracing.declared_spec(port) for port in graph.inputs], optimistic=True)
+    steps = all_steps(compile_region(traced.region, target.AVX2).steps)
     kinds = {each.label: proto.graph.node[i].op_type for i, each in enumerate(graph.nodes)}
-    return [{kinds[label] for label in step.origins} for step in steps if isinstance(step, Blocks)]
+    return [{kinds[label] for label in step.origins} for step in steps if isinstance(step, TileLoop)]
 
 
 def spelt_out_attention():

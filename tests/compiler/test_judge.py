@@ -7,7 +7,7 @@ from compiler.judge import assert_within, output_bounds
 from onnx import TensorProto
 from support import model, node, normal
 
-from onnxkiln.source import read_graph
+from onnxkiln.frontend.source import read_graph
 
 
 def floats(*values):

@@ -5,19 +5,20 @@ import pytest
 from support import by_reference, check, model, node, normal, symbolic
 
 import onnxkiln
-from onnxkiln import InferenceSession, target
-from onnxkiln.cgen import module
-from onnxkiln.compiler.program import Blocks, Gemm, Nest, all_steps, storages_of
-from onnxkiln.compiler.schedule import compile_block
-from onnxkiln.engines import building, tracing
-from onnxkiln.source import Source
+from onnxkiln import InferenceSession
+from onnxkiln.compiler import target, tracing
+from onnxkiln.compiler.c import module
+from onnxkiln.compiler.plan.planner import compile_region
+from onnxkiln.compiler.program import Gemm, Nest, TileLoop, all_steps, buffers_of
+from onnxkiln.frontend.source import Source
+from onnxkiln.runtime import building
 
 
 def kernels(proto, cpu=target.AVX2):
     graph = Source.of(proto).graph
-    traced = tracing.trace(graph, [tracing.declared_form(port) for port in graph.inputs], optimistic=True)
-    steps = all_steps(compile_block(traced.block, cpu).steps)
-    inner = (step.body if isinstance(step, Blocks) else [step] for step in steps)
+    traced = tracing.trace(graph, [tracing.declared_spec(port) for port in graph.inputs], optimistic=True)
+    steps = all_steps(compile_region(traced.region, cpu).steps)
+    inner = (step.body if isinstance(step, TileLoop) else [step] for step in steps)
     return [step for body in inner for step in body if isinstance(step, Gemm | Nest)]
 
 
@@ -68,7 +69,7 @@ def test_with_dot_products_bytes_of_full_range_stay_bytes(name, dtype, monkeypat
     w = rng.choice([-128, 127], (64, 37)).astype(np.int8)
     proto = model([node("MatMulInteger", "x w zero")], feeds, constants={"w": w})
     products = [kernel for kernel in kernels(proto, getattr(target, name)) if isinstance(kernel, Gemm)]
-    assert [kernel.b.storage.dtype for kernel in products] == [np.int8]
+    assert [kernel.b.buffer.dtype for kernel in products] == [np.int8]
     check(proto, feeds, [(feeds["x"].astype(np.int32) - 9) @ w.astype(np.int32)])
 
 
@@ -123,8 +124,8 @@ def test_a_channel_of_subnormal_weights_is_scaled_and_still_counts(
     x.reshape(-1, 7, 4)[..., 1] = [info.max, -(2.0**40), 1, info.smallest_subnormal, 0, np.inf, np.nan]
     x.reshape(-1, 7, 4)[:, 3:5, 2] = info.smallest_normal / 2  # in another channel this is not negligible
     proto = model([node(op, "x w", **attributes)], {"x": x}, constants={"w": w})
-    read = [storage for kernel in kernels(proto) for storage in storages_of(kernel)]
-    stored = abs(np.concatenate([storage.data.ravel() for storage in read if storage.kind == "weight"]))
+    read = [buffer for kernel in kernels(proto) for buffer in buffers_of(kernel)]
+    stored = abs(np.concatenate([buffer.data.ravel() for buffer in read if buffer.kind == "weight"]))
     assert not ((stored > 0) & (stored < info.smallest_normal)).any()
     expected = onnxkiln.InferenceSession(proto, engine="numpy").run(None, {"x": x})
     check(proto, {"x": x}, expected, rtol=0, atol=0, engines=["native"])
@@ -160,7 +161,7 @@ def test_signed_bytes_times_weights_of_reduced_range_stay_bytes():
     feeds = {"x": rng.choice([-128, 5, 127], (2, 9, 40)).astype(np.int8), "zero": np.array(-7, np.int8)}
     w = rng.choice([-64, 3, 64], (40, 21)).astype(np.int8)
     proto = model([node("MatMulInteger", "x w zero")], feeds, constants={"w": w})
-    assert [kernel.b.storage.dtype for kernel in kernels(proto) if isinstance(kernel, Gemm)] == [np.int8]
+    assert [kernel.b.buffer.dtype for kernel in kernels(proto) if isinstance(kernel, Gemm)] == [np.int8]
     check(proto, feeds, [(feeds["x"].astype(np.int32) + 7) @ w.astype(np.int32)])
 
 

@@ -19,8 +19,9 @@ from onnxruntime.capi import onnxruntime_pybind11_state as states
 from support import assert_inferred, by_onnxruntime
 
 import onnxkiln
-from onnxkiln import limits, target
-from onnxkiln.source import read_graph
+from onnxkiln.base import limits
+from onnxkiln.compiler import target
+from onnxkiln.frontend.source import read_graph
 
 _REFUSALS = (
     states.Fail,

@@ -21,7 +21,7 @@ from exporting.building import (
 from support import assert_same, by_onnxruntime, ints, model, node, normal
 
 import onnxkiln
-from onnxkiln.cgen import operations
+from onnxkiln.compiler.c import operations
 from onnxkiln.exporting import weights
 
 ROOT = Path(__file__).parents[2]
@@ -44,7 +44,7 @@ def test_fixed_lengths_need_no_heap_and_no_plan(tmp_path):
           kiln_context context;
           net_init(&context, NULL, 0);
           context.workspace = workspace, context.workspace_size = sizeof workspace;
-          if (net_run(&context, &in, &out) || context.blocks) return 1;
+          if (net_run(&context, &in, &out) || context.regions) return 1;
           for (int i = 0; i < net_OUTPUT_0_SIZE; i++) printf("%g\n", y[i]);
           in.shape[0] = 3;
           return net_run(&context, &in, &out) != KILN_BAD_ARGUMENT;

@@ -10,7 +10,7 @@ from exporting.building import SANITIZED, STRICT, build, dense, run, succeed
 from support import ML, assert_same, by_onnxruntime, graph, ints, model, node, normal, port, program
 
 import onnxkiln
-from onnxkiln.jit import toolchain
+from onnxkiln.runtime.jit import toolchain
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 FEEDS = {"x": normal(3, 16, 13, 14), "q": np.random.default_rng(0).integers(0, 256, (7, 24)).astype(np.uint8)}

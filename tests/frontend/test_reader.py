@@ -7,7 +7,7 @@ from support import ENGINES, ML, assert_same, check, graph, ints, model, node, n
 
 from onnxkiln import InferenceSession, InputError, ModelError, OnnxkilnError, UnsupportedError
 from onnxkiln.frontend import reader
-from onnxkiln.source import Source, read_graph
+from onnxkiln.frontend.source import Source, read_graph
 
 FEEDS, W = {"x": normal(3)}, normal(3, seed=1)
 

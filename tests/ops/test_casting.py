@@ -7,8 +7,8 @@ from onnx import TensorProto as T
 from single import CORNERS, check_op, run_op
 from support import by_reference, check, ints, model, node
 
-from onnxkiln import dtypes
 from onnxkiln import tensor as tn
+from onnxkiln.base import dtypes
 from onnxkiln.errors import ModelError, OperandError
 
 CODES = [code for code, dtype in dtypes.BY_CODE.items() if dtypes.is_numeric(dtype) and code != T.FLOAT8E8M0]

@@ -4,9 +4,9 @@ from support import ENGINES, assert_same, by_onnxruntime, check, graph, ints, mo
 
 import onnxkiln
 from onnxkiln import OperandError
-from onnxkiln.engines.tracing import declared_form, trace
-from onnxkiln.prims.control import Check
-from onnxkiln.source import Source
+from onnxkiln.compiler.tracing import declared_spec, trace
+from onnxkiln.frontend.source import Source
+from onnxkiln.ir.control import Check
 
 YES, NO = np.array(True), np.array(False)
 ANY = {"x": ["rows", "columns"]}
@@ -205,8 +205,8 @@ def test_scanning_nothing_leaves_the_state():
 def test_scan_checks_no_bounds_in_its_body():
     proto = model(scan("v x"), {"v": normal(3), "x": normal(5, 3)}, "y rows", shapes={"x": ["steps", 3]})
     whole = Source.of(proto).graph
-    traced = trace(whole, [declared_form(each) for each in whole.inputs], optimistic=False)
-    assert not [each for each in traced.block.walk() if isinstance(each.prim, Check)]
+    traced = trace(whole, [declared_spec(each) for each in whole.inputs], optimistic=False)
+    assert not [each for each in traced.region.walk() if isinstance(each.prim, Check)]
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,7 @@ def test_a_table_that_does_not_fit_is_refused(weighted, names, options, message)
 def test_a_zipmap_gives_a_column_for_each_class_without_dictionaries(zipped, monkeypatch):
     x, session = normal(5, 2), onnxkiln.InferenceSession(zipped, engine="numpy")
     expected = pd.DataFrame(by_onnxruntime(zipped, {"x": x})[0], dtype=np.float32).add_prefix("my_p_")
-    monkeypatch.setattr("onnxkiln.dtypes.box", None)
+    monkeypatch.setattr("onnxkiln.base.dtypes.box", None)
     scores = onnxkiln.score(session, pd.DataFrame(x), prefix="my_")
     pd.testing.assert_frame_equal(scores, expected, check_like=True)
 

@@ -164,7 +164,7 @@ def test_draws_that_onnxruntime_cannot_be_given_are_refused():
 
 
 def test_the_verdict_comes_from_a_run_that_asks_only_for_the_outputs(monkeypatch):
-    from onnxkiln.engines.native import Native
+    from onnxkiln.runtime.native import Native
 
     def faulty_when_fused(self, inputs, call=Native.__call__):
         results = call(self, inputs)

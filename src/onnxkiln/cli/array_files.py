@@ -8,7 +8,7 @@ from typing import IO
 
 import numpy as np
 
-from onnxkiln.dtypes import Array
+from onnxkiln.base.dtypes import Array
 from onnxkiln.errors import InputError
 
 _NPY, _ZIP = b"\x93NUMPY", b"PK"

@@ -3,7 +3,7 @@
 import click
 
 from onnxkiln.cli.common import echo, echo_json, json_option
-from onnxkiln.jit import cache, upkeep
+from onnxkiln.runtime.jit import cache, upkeep
 
 
 @click.group("cache", invoke_without_command=True)

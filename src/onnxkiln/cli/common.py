@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 import click
 
+from onnxkiln.base.writing import printable
 from onnxkiln.session import ENGINES
-from onnxkiln.writing import printable
 
 Decorator: TypeAlias = Callable[[Callable[..., None]], Callable[..., None]]
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
+from onnxkiln.base.differences import TOLERANCE
 from onnxkiln.cli.common import PATH, echo, echo_json, json_option
 from onnxkiln.cli.trial import Trial, trial_options
-from onnxkiln.differences import TOLERANCE
 from onnxkiln.tools.comparison import compare
 from onnxkiln.tools.comparison.sides import SIDES
 

@@ -10,7 +10,7 @@ import onnxkiln
 from onnxkiln.cli import inputs
 from onnxkiln.cli.common import PATH, dim_option, input_option
 from onnxkiln.exporting.choices import LANGUAGES, LIBRARIES, MOST_THREADS, WEIGHTS
-from onnxkiln.source import Source
+from onnxkiln.frontend.source import Source
 
 
 @click.command("compile")

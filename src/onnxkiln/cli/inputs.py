@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from onnxkiln import samples
+from onnxkiln.base import samples
+from onnxkiln.base.dtypes import Array
 from onnxkiln.cli import array_files
-from onnxkiln.dtypes import Array
 from onnxkiln.errors import InputError
-from onnxkiln.fixing import with_lengths
-from onnxkiln.source import Source
+from onnxkiln.frontend.fixing import with_lengths
+from onnxkiln.frontend.source import Source
 
 
 def from_files(arguments: Sequence[str], names: Sequence[str]) -> dict[str, Array]:

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import click
 
+from onnxkiln.base.writing import drafted
 from onnxkiln.cli import inputs
 from onnxkiln.cli.common import PATH, dim_option, echo, echo_json, input_option, json_option
-from onnxkiln.source import Source
+from onnxkiln.frontend.source import Source
 from onnxkiln.tools.inspection import inspect
-from onnxkiln.writing import drafted
 
 
 @click.command("inspect")

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from onnxkiln import dtypes
-from onnxkiln.dtypes import Array
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import Array
+from onnxkiln.base.writing import drafted
 from onnxkiln.errors import InputError
-from onnxkiln.writing import drafted
 
 _MOST_SHOWN = 10
 

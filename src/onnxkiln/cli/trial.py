@@ -10,9 +10,9 @@ import click
 
 from onnxkiln.cli import inputs
 from onnxkiln.cli.common import PATH, dim_option, engine_option, input_option, threads_option
-from onnxkiln.options import SessionOptions
+from onnxkiln.frontend.source import Source
+from onnxkiln.ort.options import SessionOptions
 from onnxkiln.session import InferenceSession
-from onnxkiln.source import Source
 
 _OPTIONS = [
     click.argument("model", type=PATH),

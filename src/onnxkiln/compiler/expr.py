@@ -10,10 +10,10 @@ from typing import Any, Self
 import numpy as np
 
 from onnxkiln import dims
+from onnxkiln.base.dtypes import DType
+from onnxkiln.compiler.buffers import Buffer
 from onnxkiln.compiler.indices import Local
-from onnxkiln.compiler.storage import Storage
 from onnxkiln.dims import Size, Symbol
-from onnxkiln.dtypes import DType
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,12 +58,12 @@ class Expr:
     def with_sizes(self, change: Callable[[Size], Size]) -> Self:
         return self
 
-    def walk(self, *, into_folds: bool = True) -> Iterator[Expr]:
+    def walk(self, *, into_reductions: bool = True) -> Iterator[Expr]:
         """Each distinct subexpression, parents first."""
         seen, pending = {self}, [self]
         while pending:
             yield (expr := pending.pop())
-            args = expr.args if into_folds or not isinstance(expr, Fold) else ()
+            args = expr.args if into_reductions or not isinstance(expr, Reduction) else ()
             fresh = [arg for arg in dict.fromkeys(args) if arg not in seen]
             seen.update(fresh)
             pending += fresh
@@ -104,13 +104,13 @@ class Position(Expr):
 class Element(Expr):
     """An element in memory. Its address may use `looked_up` variables, which take the values of `args`."""
 
-    storage: Storage
+    buffer: Buffer
     address: Size
     looked_up: tuple[Local, ...] = ()
 
     @property
     def _details(self) -> tuple[object, ...]:
-        return self.storage, self.address, self.looked_up
+        return self.buffer, self.address, self.looked_up
 
     @property
     def sizes(self) -> tuple[Size, ...]:
@@ -136,7 +136,7 @@ class Apply(Expr):
 
 
 @dataclass(frozen=True, eq=False)
-class Fold(Expr):
+class Reduction(Expr):
     """The one argument, combined over all values of some loop variables."""
 
     op: str

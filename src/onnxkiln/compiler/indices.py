@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from onnxkiln import dims
 from onnxkiln.dims import Shape, Size, Symbol
-from onnxkiln.prims.graph import Node
-from onnxkiln.prims.indexing import Broadcast, Reshape, Slice, Transpose, Windows
+from onnxkiln.ir.graph import Node
+from onnxkiln.ir.indexing import Broadcast, Reshape, Slice, Transpose, Windows
 
 Index = tuple[Size, ...]
 

@@ -7,20 +7,20 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from onnxkiln import dims
+from onnxkiln.base.dtypes import UINT8
+from onnxkiln.compiler.buffers import Buffer
 from onnxkiln.compiler.expr import Element, Expr
 from onnxkiln.compiler.indices import Local
-from onnxkiln.compiler.storage import Storage
 from onnxkiln.dims import Shape, Size, Symbol
-from onnxkiln.dtypes import UINT8
-from onnxkiln.prims.control import Check, Guard
+from onnxkiln.ir.control import Check, Guard
 
 THREADS = Symbol("threads", 1, opaque=True)
-CONTEXT = Storage("context", UINT8)
+CONTEXT = Buffer("context", UINT8)
 
 
 @dataclass(frozen=True)
 class Pointer:
-    storage: Storage
+    buffer: Buffer
     offset: Size = 0
 
 
@@ -66,7 +66,7 @@ class Gemm:
 
 
 @dataclass(frozen=True)
-class Blocks:
+class TileLoop:
     """A kernel that calls others, once for each value of some counters."""
 
     counts: dict[Symbol, Size]
@@ -75,8 +75,8 @@ class Blocks:
     steps: Shape
     """The lengths of all blocks but the last."""
     body: tuple[Nest | Gemm, ...]
-    scratch: dict[Storage, Size]
-    """The storages that matter within one block, each with the elements that it holds for every thread."""
+    scratch: dict[Buffer, Size]
+    """The buffers that matter within one block, each with the elements that it holds for every thread."""
 
     @property
     def origins(self) -> tuple[str, ...]:
@@ -133,7 +133,7 @@ class Verify:
 
 @dataclass(frozen=True)
 class Copy:
-    """Copy elements, first making room if the target is a growing storage."""
+    """Copy elements, first making room if the target is a growing buffer."""
 
     target: Pointer
     source: Pointer
@@ -142,8 +142,8 @@ class Copy:
 
 @dataclass(frozen=True)
 class Alias:
-    alias: Storage
-    source: Storage
+    alias: Buffer
+    source: Buffer
 
 
 @dataclass(frozen=True)
@@ -164,7 +164,7 @@ class Repeat:
 
 
 @dataclass(eq=False)
-class Region:
+class Pool:
     """From this step on these symbols are known, and so is the size of a block of memory.
 
     A program's first region is its arena. The others exist only where sizes depend on data.
@@ -176,28 +176,28 @@ class Region:
 
 @dataclass(eq=False)
 class Slot:
-    """Storages that are never alive together, and share an address."""
+    """Buffers that are never alive together, and share an address."""
 
-    storages: list[Storage]
+    buffers: list[Buffer]
     nbytes: Size
 
 
-Kernel: TypeAlias = Nest | Gemm | Blocks | Routine
-Step: TypeAlias = Kernel | Fetch | Draw | Assign | Verify | Copy | Alias | Branch | Repeat | Region
+Kernel: TypeAlias = Nest | Gemm | TileLoop | Routine
+Step: TypeAlias = Kernel | Fetch | Draw | Assign | Verify | Copy | Alias | Branch | Repeat | Pool
 
 
 @dataclass(frozen=True)
 class Program:
-    inputs: tuple[tuple[Storage, Shape], ...]
-    outputs: tuple[tuple[Storage, Shape], ...]
-    """An output whose shape depends on data is in an `arena` storage, not in one from the caller."""
+    inputs: tuple[tuple[Buffer, Shape], ...]
+    outputs: tuple[tuple[Buffer, Shape], ...]
+    """An output whose shape depends on data is in an `arena` buffer, not in one from the caller."""
     steps: list[Step]
     batch: tuple[Symbol, Size] | None = None
     """A symbol for the length of first axes that may be taken in slices, and the longest slice."""
 
     @property
-    def arena(self) -> Region:
-        return next(step for step in self.steps if isinstance(step, Region))
+    def arena(self) -> Pool:
+        return next(step for step in self.steps if isinstance(step, Pool))
 
 
 def all_steps(steps: Sequence[Step]) -> Iterator[Step]:
@@ -209,11 +209,11 @@ def all_steps(steps: Sequence[Step]) -> Iterator[Step]:
             yield from all_steps(step.body)
 
 
-def storages_of(step: Step) -> list[Storage]:
-    """The storages that a step itself reads or writes."""
-    if isinstance(step, Blocks):
-        return [storage for kernel in step.body for storage in storages_of(kernel)]
+def buffers_of(step: Step) -> list[Buffer]:
+    """The buffers that a step itself reads or writes."""
+    if isinstance(step, TileLoop):
+        return [buffer for kernel in step.body for buffer in buffers_of(kernel)]
     parts: list[object] = [*vars(step).values(), *(step.args if isinstance(step, Routine) else ())]
     parts += [inner for part in parts if isinstance(part, Expr) for inner in part.walk()]
-    found = (part.storage if isinstance(part, Pointer | Element) else part for part in parts)
-    return [part for part in found if isinstance(part, Storage)]
+    found = (part.buffer if isinstance(part, Pointer | Element) else part for part in parts)
+    return [part for part in found if isinstance(part, Buffer)]

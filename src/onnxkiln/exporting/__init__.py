@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from onnxkiln import limits
-from onnxkiln.source import Model, Source, read_graph
+from onnxkiln.base import limits
+from onnxkiln.frontend.source import Model, Source, read_graph
 
 
 def export(
@@ -49,7 +49,7 @@ def export(
     from onnxkiln.exporting import files, folders, libraries, names, programs, verification
     from onnxkiln.exporting.choices import Choices
     from onnxkiln.exporting.platforms import Platform
-    from onnxkiln.fixing import with_constants, with_lengths
+    from onnxkiln.frontend.fixing import with_constants, with_lengths
 
     source = Source.of(model, example_inputs, dynamic_shapes)
     name = names.for_file(source.path) if name is None else names.checked(name)

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from onnxkiln.dtypes import INT64, STRING, Array
-from onnxkiln.engines.tracing import MOST_AXES
+from onnxkiln.base.dtypes import INT64, STRING, Array
+from onnxkiln.compiler.tracing import MOST_AXES
 from onnxkiln.errors import VerificationError
 from onnxkiln.exporting import folders
 from onnxkiln.exporting.programs import Argument, Programs
-from onnxkiln.jit import toolchain
-from onnxkiln.jit.library import aligned_bytes, loaded
+from onnxkiln.runtime.jit import toolchain
+from onnxkiln.runtime.jit.library import aligned_bytes, loaded
 
 
 class _Tensor(ctypes.Structure):

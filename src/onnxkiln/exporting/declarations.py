@@ -3,9 +3,10 @@
 import math
 from collections.abc import Iterator
 
-from onnxkiln import dims, dtypes
-from onnxkiln.cgen.writer import c_type, comment, integer, string
-from onnxkiln.compiler import memory
+from onnxkiln import dims
+from onnxkiln.base import dtypes
+from onnxkiln.compiler.c.writer import c_type, comment, integer, string
+from onnxkiln.compiler.plan import memory
 from onnxkiln.compiler.program import THREADS
 from onnxkiln.exporting.programs import Argument, Programs
 

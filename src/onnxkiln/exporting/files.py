@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from importlib import resources
 from string import Template
 
-from onnxkiln import dtypes
-from onnxkiln.cgen.module import Module
-from onnxkiln.cgen.writer import c_type, runtime_file, string
-from onnxkiln.compiler.storage import Storage
+from onnxkiln.base import dtypes
+from onnxkiln.compiler.buffers import Buffer
+from onnxkiln.compiler.c.module import Module
+from onnxkiln.compiler.c.writer import c_type, runtime_file, string
 from onnxkiln.errors import UnsupportedError
 from onnxkiln.exporting import declarations
 from onnxkiln.exporting.choices import Choices
@@ -72,7 +72,7 @@ def _header(choices: Choices, programs: Programs, weights: Weights, mark: str) -
 def _source(name: str, programs: Programs, weights: Weights, module: Module, code: str, mark: str) -> str:
     ports = [(len(x.shape), x.dtype.itemsize, 0) for x in programs.inputs]
     for y in programs.outputs:
-        ports.append((len(y.shape), y.dtype.itemsize, module.heap_block(Storage("growing", y.dtype))))
+        ports.append((len(y.shape), y.dtype.itemsize, module.heap_block(Buffer("growing", y.dtype))))
     text = _filled(
         "model.c",
         name=name,
@@ -81,9 +81,9 @@ def _source(name: str, programs: Programs, weights: Weights, module: Module, cod
         second="kiln_refuse" if programs.second is None else "kiln_second",
         may_turn_back=int(programs.may_turn_back),
         ports=_rows(ports),
-        pool_block=module.heap_block(Storage("growing", dtypes.UINT8)),
-        attempt_block=module.heap_block(Storage("growing", dtypes.UINT8)),
-        promise_block=module.heap_block(Storage("growing", dtypes.UINT8)),
+        pool_block=module.heap_block(Buffer("growing", dtypes.UINT8)),
+        attempt_block=module.heap_block(Buffer("growing", dtypes.UINT8)),
+        promise_block=module.heap_block(Buffer("growing", dtypes.UINT8)),
         known=weights.initializer(),
         checksum=f"{weights.checksum:#x}",
     )

@@ -12,9 +12,9 @@ from contextlib import contextmanager
 from importlib import resources
 from pathlib import Path
 
+from onnxkiln.base.writing import copy_permissions
 from onnxkiln.errors import InputError
-from onnxkiln.jit.transient import transient_folder
-from onnxkiln.writing import copy_permissions
+from onnxkiln.runtime.jit.transient import transient_folder
 
 _CMAKE = "CMakeLists.txt"
 _SOURCE = re.compile(rb'\A((/\*|//) (The|Runs the) model "|"""An ONNX model, written out by onnxkiln)')

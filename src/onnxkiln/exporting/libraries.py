@@ -6,7 +6,7 @@ from pathlib import Path
 
 from onnxkiln.exporting import folders
 from onnxkiln.exporting.choices import Choices
-from onnxkiln.jit import cache, toolchain
+from onnxkiln.runtime.jit import cache, toolchain
 
 _SHARED = {"windows": "{}.dll", "macos": "lib{}.dylib"}
 

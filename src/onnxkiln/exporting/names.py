@@ -4,7 +4,7 @@ import re
 import warnings
 from pathlib import Path
 
-from onnxkiln.cgen.writer import identifier
+from onnxkiln.compiler.c.writer import identifier
 from onnxkiln.errors import InputError
 
 # C++'s keywords, common macros, and the headers that an export would hide from its own #include lines.

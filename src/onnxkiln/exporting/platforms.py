@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from onnxkiln import target
+from onnxkiln.compiler import target
+from onnxkiln.compiler.target import Target
 from onnxkiln.errors import InputError
-from onnxkiln.target import Target
 
 
 class _Kind(NamedTuple):

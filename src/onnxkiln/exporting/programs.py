@@ -4,20 +4,20 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from onnxkiln import dtypes
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import INT64, STRING, DType, Port
+from onnxkiln.compiler.plan.planner import compile_region
 from onnxkiln.compiler.program import Draw, Program, Step, Verify, all_steps
-from onnxkiln.compiler.schedule import compile_block
+from onnxkiln.compiler.target import Target
+from onnxkiln.compiler.tracing import MOST_AXES, Stuck, TensorSpec, Traced, declared_spec, needs_host, trace
 from onnxkiln.dims import Undecidable
-from onnxkiln.dtypes import INT64, STRING, DType, Port
-from onnxkiln.engines.tracing import MOST_AXES, Form, Stuck, Traced, declared_form, needs_host, trace
 from onnxkiln.errors import OnnxkilnError, OperandError, UnsupportedError
 from onnxkiln.exporting import strings
 from onnxkiln.exporting.refusals import maker, on_host, refusal
 from onnxkiln.exporting.strings import Strings
 from onnxkiln.frontend.graph import Graph
-from onnxkiln.prims.control import Guard
-from onnxkiln.prims.graph import Block, Value
-from onnxkiln.target import Target
+from onnxkiln.ir.control import Guard
+from onnxkiln.ir.graph import Region, Value
 from onnxkiln.tensor.trace import NeedsValue
 
 
@@ -69,35 +69,35 @@ def compiled(whole: Graph, target: Target) -> Programs:
     if not whole.outputs:
         raise UnsupportedError("the model cannot be exported, because it has no outputs")
     graph = whole.pruned([port.name for port in whole.outputs])
-    forms = [_form(port, graph) for port in graph.inputs]
+    specs = [_spec(port, graph) for port in graph.inputs]
     try:
-        (block, texts), optimistic = _traced(graph, forms, optimistic=True), True
+        (region, texts), optimistic = _traced(graph, specs, optimistic=True), True
     except OperandError:  # which is raised again, unless an assumption was to blame
-        (block, texts), optimistic = _traced(graph, forms, optimistic=False), False
-    inputs = list(map(_input, graph.inputs, forms))
-    outputs = [_output(port, value, texts) for port, value in zip(whole.outputs, block.results)]
-    programs = Programs(inputs, outputs, target, compile_block(block, target), None, texts.table)
+        (region, texts), optimistic = _traced(graph, specs, optimistic=False), False
+    inputs = list(map(_input, graph.inputs, specs))
+    outputs = [_output(port, value, texts) for port, value in zip(whole.outputs, region.results)]
+    programs = Programs(inputs, outputs, target, compile_region(region, target), None, texts.table)
     assumes = optimistic and (programs.has_free_axes or _has_guard(programs.first.steps))
-    return replace(programs, second=_general(graph, forms, programs)) if assumes else programs
+    return replace(programs, second=_general(graph, specs, programs)) if assumes else programs
 
 
-def _general(graph: Graph, forms: list[Form], usual: Programs) -> Program | None:
+def _general(graph: Graph, specs: list[TensorSpec], usual: Programs) -> Program | None:
     try:
-        block, texts = _traced(graph, forms, optimistic=False)
+        region, texts = _traced(graph, specs, optimistic=False)
     except (OperandError, UnsupportedError):
         return None
-    pairs = zip(block.results, usual.outputs)
+    pairs = zip(region.results, usual.outputs)
     fits = all(y.dtype == o.dtype and len(y.shape) == len(o.shape) for y, o in pairs)
-    return compile_block(block, usual.target) if fits and texts.table == usual.strings else None
+    return compile_region(region, usual.target) if fits and texts.table == usual.strings else None
 
 
 def _has_guard(steps: list[Step]) -> bool:
     return any(isinstance(step, Verify) and isinstance(step.test, Guard) for step in all_steps(steps))
 
 
-def _input(port: Port, form: Form) -> Argument:
-    is_text = form.dtype == STRING
-    return Argument(port.name, INT64 if is_text else form.dtype, port.shape or (), is_text)
+def _input(port: Port, spec: TensorSpec) -> Argument:
+    is_text = spec.dtype == STRING
+    return Argument(port.name, INT64 if is_text else spec.dtype, port.shape or (), is_text)
 
 
 def _output(port: Port, value: Value, texts: Strings) -> Argument:
@@ -108,10 +108,10 @@ def _output(port: Port, value: Value, texts: Strings) -> Argument:
     return Argument(port.name, value.dtype, shape, value in texts.values, texts.labels.get(value))
 
 
-def _form(port: Port, graph: Graph) -> Form:
-    form = declared_form(port)
-    if form is not None and (dtypes.is_numeric(form.dtype) or form.dtype == STRING):
-        return form
+def _spec(port: Port, graph: Graph) -> TensorSpec:
+    spec = declared_spec(port)
+    if spec is not None and (dtypes.is_numeric(spec.dtype) or spec.dtype == STRING):
+        return spec
     reader = next((node.label for node in graph.nodes if port.name in node.reads), None)
     if port.type is None or isinstance(port.type, np.dtype):
         missing = "type" if port.type is None else "rank"
@@ -120,17 +120,17 @@ def _form(port: Port, graph: Graph) -> Form:
     raise refusal(reader, f"the input '{port.name}' is a {kind}", "feed tensors of numbers instead")
 
 
-def _traced(graph: Graph, forms: list[Form], *, optimistic: bool) -> tuple[Block, Strings]:
+def _traced(graph: Graph, specs: list[TensorSpec], *, optimistic: bool) -> tuple[Region, Strings]:
     try:
-        traced = trace(graph, forms, optimistic=optimistic)
+        traced = trace(graph, specs, optimistic=optimistic)
     except Stuck as stuck:
         raise refusal(stuck.cause.node, stuck.cause.args[0], _way_out(stuck.cause)) from None
     strings.check_indexable(traced)
     texts = strings.as_indices(traced)
-    if (node := next(filter(needs_host, traced.block.walk()), None)) is not None:
+    if (node := next(filter(needs_host, traced.region.walk()), None)) is not None:
         raise on_host(node.origin)
     _check_outputs(traced)
-    return traced.block, texts
+    return traced.region, texts
 
 
 def _way_out(cause: OnnxkilnError) -> str:
@@ -142,7 +142,7 @@ def _way_out(cause: OnnxkilnError) -> str:
 
 
 def _check_outputs(traced: Traced) -> None:
-    values = iter(traced.block.results)
+    values = iter(traced.region.results)
     for port, nesting in zip(traced.graph.outputs, traced.nesting):
         node = maker(traced.graph, port.name)
         if nesting is not True or not dtypes.is_numeric((value := next(values)).dtype):

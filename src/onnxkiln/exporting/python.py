@@ -7,8 +7,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from onnxkiln import dims, dtypes
-from onnxkiln.dtypes import Array, MapType, OptionalType, Port, SequenceType
+from onnxkiln import dims
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import Array, MapType, OptionalType, Port, SequenceType
 from onnxkiln.errors import InputError, ModelError, UnsupportedError
 from onnxkiln.exporting import python_text as text
 from onnxkiln.frontend import archives, calls

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from onnxkiln import dims, dtypes
+from onnxkiln import dims
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import Array, DType
 from onnxkiln.dims import Atom, Call, Size
-from onnxkiln.dtypes import Array, DType
 
 _WIDTH = 110
 _LONGEST_LITERAL = 8

@@ -11,13 +11,13 @@ import numpy as np
 
 from onnxkiln import dims
 from onnxkiln import tensor as tn
-from onnxkiln.dtypes import INT64, STRING
-from onnxkiln.engines.tracing import Traced
+from onnxkiln.base.dtypes import INT64, STRING
+from onnxkiln.compiler.tracing import Traced
 from onnxkiln.exporting.refusals import maker, on_host, refusal
-from onnxkiln.prims.control import Dictionaries, Host, Lookup
-from onnxkiln.prims.graph import Block, Node, Value
-from onnxkiln.prims.indexing import Reshape
-from onnxkiln.prims.loops import Map
+from onnxkiln.ir.control import Dictionaries, Host, Lookup
+from onnxkiln.ir.elementwise import Map
+from onnxkiln.ir.graph import Node, Region, Value
+from onnxkiln.ir.indexing import Reshape
 from onnxkiln.tensor import Tensor
 
 
@@ -32,9 +32,9 @@ class Strings:
 
 def check_indexable(traced: Traced) -> None:
     """Refuse what needs more of a string than its index."""
-    block = traced.block
-    foreign = {x for x in block.params if x.dtype == STRING}
-    for node in block.nodes:
+    region = traced.region
+    foreign = {x for x in region.params if x.dtype == STRING}
+    for node in region.nodes:
         if isinstance(node.prim, Host) and not isinstance(node.prim, Lookup):
             raise on_host(node.origin)
         if isinstance(node.prim, Map) and node.prim.op != "where" and foreign.issuperset(node.inputs):
@@ -43,7 +43,7 @@ def check_indexable(traced: Traced) -> None:
             raise refusal(node.origin, "one of its strings has a NUL character, which would end it in C")
         if not foreign.isdisjoint(node.inputs):
             foreign.update(y for y in node.outputs if y.dtype == STRING)
-    for port, y in zip(traced.graph.outputs, block.results):
+    for port, y in zip(traced.graph.outputs, region.results):
         if y in foreign:
             reason = f"the output '{port.name}' repeats strings from the inputs, which only have indices"
             raise refusal(maker(traced.graph, port.name), reason)
@@ -51,30 +51,30 @@ def check_indexable(traced: Traced) -> None:
 
 def as_indices(traced: Traced) -> Strings:
     """Rewrite the trace, so that it holds no string and no dictionary."""
-    block, tracer = traced.block, traced.tracer
-    strings = _numbered(block)
-    with tracer.block() as rewritten:
-        for port, x in zip(traced.graph.inputs, block.params):
+    region, tracer = traced.region, traced.tracer
+    strings = _numbered(region)
+    with tracer.region() as rewritten:
+        for port, x in zip(traced.graph.inputs, region.params):
             if x in strings.values:
                 tracer.origin = f"the input '{port.name}'"
                 _check_indices(Tensor(x), len(strings.table))
-        for node in block.nodes:
+        for node in region.nodes:
             tracer.origin = node.origin
             if (result := _replacement(node, strings)) is not None:
                 (y,) = node.outputs
                 node.prim, node.inputs = Reshape(result.shape), (result.value,)
                 y.dtype, y.shape = result.dtype, result.shape
             rewritten.nodes.append(node)
-    block.nodes = rewritten.nodes
+    region.nodes = rewritten.nodes
     return strings
 
 
-def _numbered(block: Block) -> Strings:
+def _numbered(region: Region) -> Strings:
     """Turn tensors of strings into int64. Labels come first, so that a class's index is its column's."""
-    inner = (x for node in block.nodes for x in (*node.inputs, *node.outputs))
-    values = [x for x in dict.fromkeys([*block.params, *block.results, *inner]) if x.dtype == STRING]
-    keys = (key for node in block.nodes if isinstance(node.prim, Lookup) for key in node.prim.keys)
-    constants = [x.data for x in (*_sources(block.results), *values) if x.data is not None]
+    inner = (x for node in region.nodes for x in (*node.inputs, *node.outputs))
+    values = [x for x in dict.fromkeys([*region.params, *region.results, *inner]) if x.dtype == STRING]
+    keys = (key for node in region.nodes if isinstance(node.prim, Lookup) for key in node.prim.keys)
+    constants = [x.data for x in (*_sources(region.results), *values) if x.data is not None]
     table = list(dict.fromkeys([*(text for data in constants for text in data.flat), *keys]))
     indices = {text: index for index, text in enumerate(table)}
     for x in values:

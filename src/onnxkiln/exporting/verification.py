@@ -7,14 +7,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from onnxkiln import dtypes, feeds, samples
-from onnxkiln.differences import TOLERANCE, check_tolerance, difference
-from onnxkiln.dtypes import STRING, Array
-from onnxkiln.engines.eager import Interpreter
+from onnxkiln.base import dtypes, feeds, samples
+from onnxkiln.base.differences import TOLERANCE, check_tolerance, difference
+from onnxkiln.base.dtypes import STRING, Array
 from onnxkiln.errors import InputError, OperandError, VerificationError
 from onnxkiln.exporting.calling import Built
 from onnxkiln.exporting.programs import Argument, Programs
 from onnxkiln.frontend.graph import Graph
+from onnxkiln.runtime.interpreter import Interpreter
 
 _LENGTHS = [(3, 32), (3, 3), (1, 224), (1, 1)]
 """For made-up inputs, the first that the model accepts: the length of a first axis, and of any other."""

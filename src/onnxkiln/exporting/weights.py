@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxkiln.cgen.module import Module
+from onnxkiln.compiler.c.module import Module
 from onnxkiln.errors import UnsupportedError
 
 _USUALLY_EMBEDDED = 1 << 20

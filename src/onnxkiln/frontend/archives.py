@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxkiln import dtypes
-from onnxkiln.dtypes import STRING, Array
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import STRING, Array
 from onnxkiln.errors import ModelError, UnsupportedError
 
 _VERSION = 1

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxkiln import dtypes
+from onnxkiln.base import dtypes
 from onnxkiln.errors import InputError
 from onnxkiln.frontend.graph import Node
 from onnxkiln.frontend.reader import _Reader

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import onnx
 
-from onnxkiln.dtypes import Array
+from onnxkiln.base.dtypes import Array
 from onnxkiln.errors import UnsupportedError
 from onnxkiln.frontend.reader import parse
 

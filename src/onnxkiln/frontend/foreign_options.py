@@ -14,7 +14,7 @@ import onnx
 
 from onnxkiln.errors import UnsupportedError
 from onnxkiln.frontend import reader, weights
-from onnxkiln.options import Override
+from onnxkiln.ort.options import Override
 
 _WAY_OUT = "use onnxkiln.SessionOptions, which has the same methods"
 _BYTE = onnx.TensorProto.UINT8

@@ -12,7 +12,7 @@ from typing import TypeAlias
 import onnx
 from google.protobuf.message import DecodeError
 
-from onnxkiln import limits
+from onnxkiln.base import limits
 from onnxkiln.errors import ModelError, UnsupportedError
 from onnxkiln.frontend import schemas
 from onnxkiln.frontend.protos import defined_in, domain_of, given_to, label_of, nodes_in, opsets_of, subgraphs

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from onnxkiln.dtypes import Array, Port
+from onnxkiln.base.dtypes import Array, Port
 
 if TYPE_CHECKING:
     from onnxkiln.frontend.schemas import Schema

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from onnxkiln.dtypes import Array, Port, Type
+from onnxkiln.base.dtypes import Array, Port, Type
 from onnxkiln.errors import ModelError, OnnxkilnError, UnsupportedError
 from onnxkiln.frontend import functions
 from onnxkiln.frontend.graph import Graph, Node
@@ -20,7 +20,7 @@ from onnxkiln.frontend.protos import defined_in, domain_of, escape_foreign_text,
 from onnxkiln.frontend.schemas import Schema
 from onnxkiln.frontend.types import array_of, dense_array_of, port_of, type_of
 from onnxkiln.ops import registry
-from onnxkiln.options import Override
+from onnxkiln.ort.options import Override
 
 _Attribute = onnx.AttributeProto
 _FIELDS = {

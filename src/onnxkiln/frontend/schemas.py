@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 from onnx.defs import OpSchema
 
-from onnxkiln import dtypes
-from onnxkiln.dtypes import DType, SequenceType, Type
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import DType, SequenceType, Type
 from onnxkiln.errors import ModelError, OperandError, UnsupportedError
 from onnxkiln.frontend import experimental
 from onnxkiln.frontend.types import proto_of, type_of

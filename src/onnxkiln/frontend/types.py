@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from onnxkiln import dtypes, limits
-from onnxkiln.dtypes import Array, DType, MapType, OptionalType, Port, SequenceType, Type
+from onnxkiln.base import dtypes, limits
+from onnxkiln.base.dtypes import Array, DType, MapType, OptionalType, Port, SequenceType, Type
 from onnxkiln.errors import InputError, ModelError, UnsupportedError
 from onnxkiln.frontend import external
 

@@ -7,8 +7,8 @@ from os.path import normpath
 
 import onnx
 
-from onnxkiln import dtypes
-from onnxkiln.dtypes import Array
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import Array
 from onnxkiln.errors import InputError, ModelError
 from onnxkiln.frontend import reader
 from onnxkiln.frontend.protos import nodes_in, subgraphs

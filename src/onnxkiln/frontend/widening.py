@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from onnxkiln import dtypes
 from onnxkiln import tensor as tn
-from onnxkiln.dtypes import FLOAT32, FLOAT64, Port
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import FLOAT32, FLOAT64, Port
 from onnxkiln.errors import OnnxkilnError
 from onnxkiln.frontend import reader
 from onnxkiln.frontend.graph import Graph, Node

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from onnxkiln.base.dtypes import Type
 from onnxkiln.dims import Shape, Size
-from onnxkiln.dtypes import Type
-from onnxkiln.source import Model, read_graph
+from onnxkiln.frontend.source import Model, read_graph
 
 InputShapes = Mapping[str, Sequence[int | str | None]]
 

@@ -6,16 +6,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnxkiln import dims, dtypes
+from onnxkiln import dims
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import BOXED, Port, Type
 from onnxkiln.dims import Shape, Size, Symbol, Undecidable
-from onnxkiln.dtypes import BOXED, Port, Type
 from onnxkiln.errors import InputError, OnnxkilnError, UnsupportedError
 from onnxkiln.frontend.graph import Graph, Node
+from onnxkiln.frontend.walker import Scope, Walker, type_of
 from onnxkiln.inference import InputShapes
 from onnxkiln.inference.unknowns import Unknown, outcome, stand_in
-from onnxkiln.interpret import Scope, Walker, type_of
-from onnxkiln.prims import graph as primitive
-from onnxkiln.prims.graph import Block, Value
+from onnxkiln.ir import graph as primitive
+from onnxkiln.ir.graph import Region, Value
 from onnxkiln.tensor import Item, Tensor
 from onnxkiln.tensor.trace import NeedsValue, Trace
 
@@ -33,7 +34,7 @@ class Facts(Walker):
     """The traced tensors that have a name in the model."""
     primitives: list[tuple[str, list[primitive.Node] | None]] = field(default_factory=list)
     """For each node of the main graph, its label and what it was traced to, if it could be."""
-    block: Block = field(default_factory=Block)
+    region: Region = field(default_factory=Region)
 
     def bytes_of(self, name: str) -> Size | None:
         shape, kind = self.shapes.get(name), self.types.get(name)
@@ -54,7 +55,7 @@ class Facts(Walker):
 
     def step(self, node: Node, scope: Scope) -> Sequence[Item]:
         results: Sequence[Item] | None = None
-        start = len(self.block.nodes)
+        start = len(self.region.nodes)
         if not any(isinstance(scope[name], Unknown) for name in node.inputs):
             try:
                 results = super().step(node, scope)
@@ -65,7 +66,7 @@ class Facts(Walker):
             if (item := outcome(node.schema.name, inputs, node.attributes, self.tracer)) is not None:
                 results = [item]
         if not isinstance(scope, ChainMap):
-            self.primitives.append((node.label, None if results is None else self.block.nodes[start:]))
+            self.primitives.append((node.label, None if results is None else self.region.nodes[start:]))
         if results is None:
             self._explore(node, scope)
         types: Sequence[Type | None] = [_type_of(item) for item in results or [None] * len(node.outputs)]
@@ -84,7 +85,7 @@ class Facts(Walker):
             given = {name: self.types[name] for name in node.reads}
             ruled = node.schema.subgraph_input_types(given) if node.schema and graph.inputs else {}
             inputs = [Unknown(ruled.get(p.name) if p.type is None else p.type) for p in graph.inputs]
-            with self.tracer.block():
+            with self.tracer.region():
                 try:
                     Walker.run(self, graph, inputs, scope)
                 except OnnxkilnError:
@@ -118,7 +119,7 @@ def _is_plain(kind: Type | None) -> bool:
 
 def infer(graph: Graph, overrides: InputShapes | None = None) -> Facts:
     facts = Facts()
-    with facts.tracer.block() as facts.block:
+    with facts.tracer.region() as facts.region:
         inputs = [_placeholder(port, facts.tracer) for port in with_overrides(graph.inputs, overrides)]
         facts.run(graph, inputs)
     return facts

@@ -3,20 +3,21 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from onnxkiln import dims, dtypes
+from onnxkiln import dims
+from onnxkiln.base import dtypes
 from onnxkiln.dims import Size
 from onnxkiln.inference.facts import Facts
-from onnxkiln.prims.control import Host, If, Loop
-from onnxkiln.prims.graph import Block, Node, Value
-from onnxkiln.prims.indexing import Scatter
-from onnxkiln.prims.kernels import Conv, ConvTranspose, MatMul
-from onnxkiln.prims.loops import Cumulate, Map, Reduce
-from onnxkiln.prims.trees import Trees
+from onnxkiln.ir.control import Host, If, Loop
+from onnxkiln.ir.elementwise import Cumulate, Map, Reduce
+from onnxkiln.ir.graph import Node, Region, Value
+from onnxkiln.ir.indexing import Scatter
+from onnxkiln.ir.kernels import Conv, ConvTranspose, MatMul
+from onnxkiln.ir.trees import Trees
 
 
 def flops_by_node(facts: Facts) -> dict[str, Size | None]:
     """For each node of the main graph, with its subgraphs."""
-    whole = Block(nodes=[node for _, nodes in facts.primitives for node in nodes or ()])
+    whole = Region(nodes=[node for _, nodes in facts.primitives for node in nodes or ()])
     counter = _Counter(_needed(whole, facts.values) - _constant(whole))
     counts: dict[str, Size | None] = {}
     for label, nodes in facts.primitives:
@@ -34,22 +35,22 @@ def total(counts: Iterable[Size | None]) -> Size | None:
     return result
 
 
-def _needed(block: Block, named: Iterable[Value]) -> set[Node]:
+def _needed(region: Region, named: Iterable[Value]) -> set[Node]:
     """Operators may trace outputs that their node does not ask for."""
-    values = {*named, *(y for node in block.walk() for inner in node.blocks for y in inner.results)}
+    values = {*named, *(y for node in region.walk() for inner in node.regions for y in inner.results)}
     nodes = set()
-    for node in reversed(list(block.walk())):
-        if node.blocks or node.prim.defines or not values.isdisjoint(node.outputs):
+    for node in reversed(list(region.walk())):
+        if node.regions or node.prim.defines or not values.isdisjoint(node.outputs):
             nodes.add(node)
             values.update(node.inputs)
     return nodes
 
 
-def _constant(block: Block) -> set[Node]:
+def _constant(region: Region) -> set[Node]:
     """Work on weights alone, which compiling does once and inference leaves undone."""
     nodes: set[Node] = set()
-    for node in block.walk():
-        fixed = node.prim.pure and not node.blocks and not node.prim.symbols
+    for node in region.walk():
+        fixed = node.prim.pure and not node.regions and not node.prim.symbols
         if fixed and all(x.data is not None or x.node in nodes for x in node.inputs):
             nodes.add(node)
     return nodes
@@ -62,7 +63,7 @@ class _Counter:
     def of(self, node: Node) -> Size | None:
         if node not in self.running:
             return 0
-        inner = [total(map(self.of, block.nodes)) for block in node.blocks]
+        inner = [total(map(self.of, region.nodes)) for region in node.regions]
         known = [count for count in inner if count is not None]
         if len(known) < len(inner):
             return None
@@ -70,7 +71,7 @@ class _Counter:
             case If():
                 return dims.maximum(*known)
             case Loop(limit=limit):
-                conditions = (node.inputs[0].data, node.blocks[0].results[0].data)
+                conditions = (node.inputs[0].data, node.regions[0].results[0].data)
                 if limit is not None and all(going is not None and going for going in conditions):
                     return limit * known[0]
                 return 0 if known[0] == 0 else None

@@ -7,20 +7,21 @@ from dataclasses import fields, is_dataclass, replace
 
 import numpy as np
 
-from onnxkiln import dims, dtypes
-from onnxkiln.compiler import memory
-from onnxkiln.compiler.program import THREADS, Blocks, Fetch, Program, Region, all_steps, storages_of
-from onnxkiln.compiler.schedule import compile_block
-from onnxkiln.compiler.storage import Storage
+from onnxkiln import dims
+from onnxkiln.base import dtypes
+from onnxkiln.compiler.buffers import Buffer
+from onnxkiln.compiler.plan import memory
+from onnxkiln.compiler.plan.planner import compile_region
+from onnxkiln.compiler.program import THREADS, Fetch, Pool, Program, TileLoop, all_steps, buffers_of
+from onnxkiln.compiler.target import this_machine
+from onnxkiln.compiler.tracing import Stuck, declared_spec, trace
 from onnxkiln.dims import Size, Symbol
-from onnxkiln.engines.building import is_wholly_native
-from onnxkiln.engines.tracing import Stuck, declared_form, trace
 from onnxkiln.errors import OperandError
 from onnxkiln.frontend.graph import Graph
 from onnxkiln.inference import InputShapes, Sizes
 from onnxkiln.inference.facts import infer, with_overrides
 from onnxkiln.inference.flops import flops_by_node, total
-from onnxkiln.target import this_machine
+from onnxkiln.runtime.building import is_wholly_native
 from onnxkiln.tensor.trace import deferring_weights
 
 
@@ -71,39 +72,39 @@ def _held_bytes(holder: object) -> int:
 
 def _planned(graph: Graph) -> Program | None:
     """The program that a session starts with; None unless that is one native call for all inputs."""
-    forms = [declared_form(port) for port in graph.inputs]
-    if None in forms:
+    specs = [declared_spec(port) for port in graph.inputs]
+    if None in specs:
         return None
     with deferring_weights():
         try:
-            block = trace(graph.pruned([port.name for port in graph.outputs]), forms, optimistic=True).block
+            region = trace(graph.pruned([port.name for port in graph.outputs]), specs, optimistic=True).region
         except (Stuck, OperandError):  # inference found no fault, so only an assumption failed
             return None
         with suppress(RecursionError):  # a session would run it in NumPy
-            return compile_block(block, this_machine()) if is_wholly_native(block) else None
+            return compile_region(region, this_machine()) if is_wholly_native(region) else None
     return None
 
 
 def _peak(program: Program) -> Size | None:
     """The arena, with room to align it. What goes on the heap beside it has a size that a run decides."""
     for step in all_steps(program.steps):
-        if isinstance(step, Region) and step.slots and step is not program.arena:
+        if isinstance(step, Pool) and step.slots and step is not program.arena:
             return None
-        if any(storage.kind == "growing" for storage in storages_of(step)):
+        if any(buffer.kind == "growing" for buffer in buffers_of(step)):
             return None
     return memory.arena_size(program) + memory.ALIGNMENT
 
 
 def _scratch(program: Program) -> dict[str, Size]:
-    """A storage is a node's scratch if every kernel that touches it works for that node."""
-    owners: dict[Storage, list[str]] = {storage: [] for storage, _ in program.outputs}
-    steps = (step.body if isinstance(step, Blocks) else [step] for step in all_steps(program.steps))
+    """A buffer is a node's scratch if every kernel that touches it works for that node."""
+    owners: dict[Buffer, list[str]] = {buffer: [] for buffer, _ in program.outputs}
+    steps = (step.body if isinstance(step, TileLoop) else [step] for step in all_steps(program.steps))
     for step in itertools.chain.from_iterable(steps):
         origins = getattr(step, "origins", ())
-        for storage in () if isinstance(step, Fetch) else storages_of(step):
-            owners[storage] = [label for label in owners.get(storage, origins) if label in origins]
+        for buffer in () if isinstance(step, Fetch) else buffers_of(step):
+            owners[buffer] = [label for label in owners.get(buffer, origins) if label in origins]
     scratch: dict[str, Size] = {}
-    for storage, labels in owners.items():
-        if labels and storage.kind == "arena":
-            scratch[labels[0]] = scratch.get(labels[0], 0) + storage.nbytes
+    for buffer, labels in owners.items():
+        if labels and buffer.kind == "arena":
+            scratch[labels[0]] = scratch.get(labels[0], 0) + buffer.nbytes
     return scratch

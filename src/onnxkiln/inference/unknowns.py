@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from onnxkiln import tensor as tn
+from onnxkiln.base.dtypes import BOOL, INT64, OptionalType, SequenceType, Type
 from onnxkiln.dims import Size
-from onnxkiln.dtypes import BOOL, INT64, OptionalType, SequenceType, Type
-from onnxkiln.prims.graph import Value
+from onnxkiln.ir.graph import Value
 from onnxkiln.tensor import Item, Tensor
 from onnxkiln.tensor.trace import Trace
 

@@ -5,9 +5,9 @@ import operator
 from collections.abc import Callable
 from functools import reduce
 
-from onnxkiln import dtypes
 from onnxkiln import tensor as tn
-from onnxkiln.dtypes import FLOAT32, FLOAT64, INT64, DType
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import FLOAT32, FLOAT64, INT64, DType
 from onnxkiln.ops.broadcasting import binary_op
 from onnxkiln.ops.registry import choice, op
 from onnxkiln.tensor import Tensor

@@ -3,10 +3,11 @@
 import math
 from typing import Any
 
-from onnxkiln import dims, dtypes
+from onnxkiln import dims
 from onnxkiln import tensor as tn
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import BOOL, DType
 from onnxkiln.dims import Size
-from onnxkiln.dtypes import BOOL, DType
 from onnxkiln.errors import ModelError, OperandError
 from onnxkiln.ops.activations import softmax
 from onnxkiln.ops.registry import Body, choice, op, type_choice

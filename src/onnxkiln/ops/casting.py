@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from onnxkiln import dtypes
 from onnxkiln import tensor as tn
-from onnxkiln.dtypes import FLOAT16, FLOAT32, FLOAT64, INT64, STRING, UINT8, UINT32, UINT64, Array, DType
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import FLOAT16, FLOAT32, FLOAT64, INT64, STRING, UINT8, UINT32, UINT64, Array, DType
 from onnxkiln.errors import OperandError
 from onnxkiln.ops.registry import choice, op, type_choice
 from onnxkiln.tensor import Tensor

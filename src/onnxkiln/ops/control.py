@@ -6,8 +6,8 @@ from typing import Protocol
 import numpy as np
 
 from onnxkiln import tensor as tn
+from onnxkiln.base.dtypes import BOOL, INT64, Port
 from onnxkiln.dims import Shape, Size
-from onnxkiln.dtypes import BOOL, INT64, Port
 from onnxkiln.errors import ModelError, OperandError
 from onnxkiln.ops.registry import Body, choice, op
 from onnxkiln.tensor import Item, Tensor

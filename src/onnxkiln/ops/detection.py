@@ -6,8 +6,8 @@ from functools import reduce
 
 from onnxkiln import dims
 from onnxkiln import tensor as tn
+from onnxkiln.base.dtypes import BOOL, INT64, DType
 from onnxkiln.dims import Size
-from onnxkiln.dtypes import BOOL, INT64, DType
 from onnxkiln.errors import ModelError
 from onnxkiln.ops.interpolation import Filter, clamped, total
 from onnxkiln.ops.registry import choice, op

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from onnxkiln import dims, dtypes
+from onnxkiln import dims
 from onnxkiln import tensor as tn
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import BOOL, FLOAT64, INT32, INT64, DType
 from onnxkiln.dims import Size
-from onnxkiln.dtypes import BOOL, FLOAT64, INT32, INT64, DType
 from onnxkiln.errors import ModelError, OperandError
 from onnxkiln.ops.registry import op, type_choice
 from onnxkiln.tensor import Tensor

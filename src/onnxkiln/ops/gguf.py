@@ -10,9 +10,10 @@ from importlib import resources
 
 import numpy as np
 
-from onnxkiln import dims, dtypes
+from onnxkiln import dims
 from onnxkiln import tensor as tn
-from onnxkiln.dtypes import FLOAT16, FLOAT32, INT8, UINT32, Array
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import FLOAT16, FLOAT32, INT8, UINT32, Array
 from onnxkiln.errors import ModelError
 from onnxkiln.ops.registry import choice, op, type_choice
 from onnxkiln.tensor import Tensor

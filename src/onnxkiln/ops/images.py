@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from onnxkiln import tensor as tn
-from onnxkiln.dtypes import UINT8, Array
+from onnxkiln.base.dtypes import UINT8, Array
 from onnxkiln.errors import OperandError, UnsupportedError
 from onnxkiln.ops.registry import choice, op
 from onnxkiln.tensor import Tensor

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from onnxkiln import dims, dtypes
+from onnxkiln import dims
 from onnxkiln import tensor as tn
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import FLOAT64, INT64, UINT64
 from onnxkiln.dims import Shape
-from onnxkiln.dtypes import FLOAT64, INT64, UINT64
 from onnxkiln.errors import OperandError
 from onnxkiln.ops.registry import choice, op
 from onnxkiln.tensor import Tensor

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import reduce
 
-from onnxkiln import dtypes
 from onnxkiln import tensor as tn
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import FLOAT32, FLOAT64, INT64, DType
 from onnxkiln.dims import Size
-from onnxkiln.dtypes import FLOAT32, FLOAT64, INT64, DType
 from onnxkiln.errors import OperandError
 from onnxkiln.tensor import Tensor
 

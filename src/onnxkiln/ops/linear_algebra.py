@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from onnxkiln import dims, dtypes
+from onnxkiln import dims
 from onnxkiln import tensor as tn
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import FLOAT64, INT64
 from onnxkiln.dims import Size
-from onnxkiln.dtypes import FLOAT64, INT64
 from onnxkiln.errors import OperandError
 from onnxkiln.ops.broadcasting import exactly, fitted
 from onnxkiln.ops.registry import op

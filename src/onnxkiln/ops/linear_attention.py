@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from onnxkiln import dims
 from onnxkiln import tensor as tn
+from onnxkiln.base.dtypes import DType
 from onnxkiln.dims import Size
-from onnxkiln.dtypes import DType
 from onnxkiln.errors import ModelError, OperandError
 from onnxkiln.ops.attention import scaled, split_heads
 from onnxkiln.ops.broadcasting import exactly

@@ -3,7 +3,7 @@
 import math
 
 from onnxkiln import tensor as tn
-from onnxkiln.dtypes import BOOL
+from onnxkiln.base.dtypes import BOOL
 from onnxkiln.ops.broadcasting import binary_op
 from onnxkiln.ops.registry import choice, op
 from onnxkiln.tensor import Tensor

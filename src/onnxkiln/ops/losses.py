@@ -2,7 +2,7 @@
 
 from onnxkiln import dims
 from onnxkiln import tensor as tn
-from onnxkiln.dtypes import INT64
+from onnxkiln.base.dtypes import INT64
 from onnxkiln.ops.activations import log_softmax
 from onnxkiln.ops.registry import choice, op
 from onnxkiln.tensor import Tensor

@@ -10,9 +10,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from onnxkiln import dtypes
 from onnxkiln import tensor as tn
-from onnxkiln.dtypes import FLOAT64, INT32, STRING, Array
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import FLOAT64, INT32, STRING, Array
 from onnxkiln.errors import ModelError, OperandError, UnsupportedError
 from onnxkiln.ops import re2
 from onnxkiln.ops.registry import op

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from onnxkiln import dims
 from onnxkiln import tensor as tn
+from onnxkiln.base.dtypes import INT64
 from onnxkiln.dims import Size
-from onnxkiln.dtypes import INT64
 from onnxkiln.errors import ModelError, OperandError, UnsupportedError
 from onnxkiln.ops.activations import softmax
 from onnxkiln.ops.attention import scaled, split_heads

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from onnxkiln import dims
 from onnxkiln import tensor as tn
-from onnxkiln.dtypes import FLOAT32, INT32
+from onnxkiln.base.dtypes import FLOAT32, INT32
 from onnxkiln.errors import ModelError
 from onnxkiln.ops import activations, experimental
 from onnxkiln.ops.activations import gelu, swish

@@ -7,7 +7,7 @@ from typing import Any, get_args, get_origin
 
 import numpy as np
 
-from onnxkiln import dtypes
+from onnxkiln.base import dtypes
 from onnxkiln.errors import ModelError, OperandError, UnsupportedError
 from onnxkiln.ops.microsoft import MICROSOFT
 from onnxkiln.ops.registry import Function, Operator, op

@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxkiln import dims
 from onnxkiln import tensor as tn
-from onnxkiln.dtypes import FLOAT32, INT64, STRING, Array
+from onnxkiln.base.dtypes import FLOAT32, INT64, STRING, Array
 from onnxkiln.errors import ModelError, OperandError
 from onnxkiln.ops.registry import choice, op
 from onnxkiln.tensor import Tensor

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from onnxkiln import dims, dtypes
+from onnxkiln import dims
 from onnxkiln import tensor as tn
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import FLOAT64, DType
 from onnxkiln.dims import Shape
-from onnxkiln.dtypes import FLOAT64, DType
 from onnxkiln.errors import ModelError
 from onnxkiln.ops.activations import axes_from
 from onnxkiln.ops.broadcasting import exactly, fitted

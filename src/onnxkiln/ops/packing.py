@@ -5,8 +5,8 @@ from typing import Self
 
 from onnxkiln import dims
 from onnxkiln import tensor as tn
+from onnxkiln.base.dtypes import UINT8, UINT32, UINT64, DType
 from onnxkiln.dims import Size
-from onnxkiln.dtypes import UINT8, UINT32, UINT64, DType
 from onnxkiln.errors import ModelError
 from onnxkiln.ops.registry import op, type_choice
 from onnxkiln.tensor import Tensor

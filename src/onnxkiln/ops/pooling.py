@@ -6,13 +6,13 @@ from typing import Any, Self
 
 from onnxkiln import dims
 from onnxkiln import tensor as tn
+from onnxkiln.base.dtypes import INT64, STRING
 from onnxkiln.dims import Shape, Size
-from onnxkiln.dtypes import INT64, STRING
 from onnxkiln.errors import ModelError, OperandError
+from onnxkiln.ir.scalars import identity
 from onnxkiln.ops.broadcasting import exactly
 from onnxkiln.ops.registry import choice, op
 from onnxkiln.ops.window import Window
-from onnxkiln.prims.scalars import identity
 from onnxkiln.tensor import Operand, Tensor
 from onnxkiln.tensor.shaping import SHORT_AXIS, first_windows
 

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from onnxkiln import dims, dtypes
+from onnxkiln import dims
 from onnxkiln import tensor as tn
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import FLOAT32, FLOAT64, INT32, UINT8, DType
 from onnxkiln.dims import Size
-from onnxkiln.dtypes import FLOAT32, FLOAT64, INT32, UINT8, DType
 from onnxkiln.errors import ModelError, OperandError
 from onnxkiln.ops.casting import convert
 from onnxkiln.ops.convolution import conv

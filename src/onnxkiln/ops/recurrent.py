@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from onnxkiln import tensor as tn
+from onnxkiln.base.dtypes import INT64
 from onnxkiln.dims import Size
-from onnxkiln.dtypes import INT64
 from onnxkiln.errors import ModelError, OperandError
 from onnxkiln.ops.broadcasting import exactly
 from onnxkiln.ops.registry import choice, op

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 from onnxkiln import dims
 from onnxkiln import tensor as tn
+from onnxkiln.base.dtypes import BOOL, INT64
 from onnxkiln.dims import Size
-from onnxkiln.dtypes import BOOL, INT64
 from onnxkiln.ops.arithmetic import real
 from onnxkiln.ops.registry import op
 from onnxkiln.tensor import Item, Tensor

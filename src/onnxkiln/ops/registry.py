@@ -8,8 +8,8 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from onnxkiln import dtypes
 from onnxkiln import tensor as tn
+from onnxkiln.base import dtypes
 from onnxkiln.errors import ModelError, UnsupportedError
 from onnxkiln.tensor import Item, Tensor
 

@@ -10,10 +10,11 @@ from functools import partial
 
 import numpy as np
 
-from onnxkiln import dims, dtypes
+from onnxkiln import dims
 from onnxkiln import tensor as tn
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import BOOL, FLOAT64, INT64
 from onnxkiln.dims import Size
-from onnxkiln.dtypes import BOOL, FLOAT64, INT64
 from onnxkiln.errors import OperandError
 from onnxkiln.ops.interpolation import Filter, as_real, clamped, filler, saturated, total, within
 from onnxkiln.ops.registry import choice, op

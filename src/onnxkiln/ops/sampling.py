@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from onnxkiln import dims
 from onnxkiln import tensor as tn
+from onnxkiln.base.dtypes import FLOAT64
 from onnxkiln.dims import Size
-from onnxkiln.dtypes import FLOAT64
 from onnxkiln.errors import ModelError, OperandError
 from onnxkiln.ops.broadcasting import exactly
 from onnxkiln.ops.convolution import conv

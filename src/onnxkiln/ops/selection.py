@@ -1,8 +1,9 @@
 """Operators that pick elements by their values."""
 
-from onnxkiln import dims, dtypes
+from onnxkiln import dims
 from onnxkiln import tensor as tn
-from onnxkiln.dtypes import INT64, STRING
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import INT64, STRING
 from onnxkiln.errors import OperandError
 from onnxkiln.ops.registry import choice, op
 from onnxkiln.tensor import Tensor

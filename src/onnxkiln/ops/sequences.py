@@ -1,9 +1,10 @@
 """Sequences, which are lists of tensors, and optionals, which are their element or None."""
 
-from onnxkiln import dims, dtypes
+from onnxkiln import dims
 from onnxkiln import tensor as tn
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import INT64, Type
 from onnxkiln.dims import Size
-from onnxkiln.dtypes import INT64, Type
 from onnxkiln.errors import ModelError, OperandError
 from onnxkiln.ops.registry import Body, choice, op
 from onnxkiln.tensor import Item, Tensor

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from onnxkiln import dims
 from onnxkiln import tensor as tn
+from onnxkiln.base.dtypes import FLOAT32, INT64, STRING, Array
 from onnxkiln.dims import Size
-from onnxkiln.dtypes import FLOAT32, INT64, STRING, Array
 from onnxkiln.errors import ModelError, OperandError
 from onnxkiln.ops.reductions import distinct_axes, one_axis
 from onnxkiln.ops.registry import choice, op

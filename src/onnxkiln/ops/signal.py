@@ -8,10 +8,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxkiln import dims, dtypes
+from onnxkiln import dims
 from onnxkiln import tensor as tn
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import FLOAT64, INT64, DType
 from onnxkiln.dims import Size
-from onnxkiln.dtypes import FLOAT64, INT64, DType
 from onnxkiln.errors import OperandError
 from onnxkiln.ops.reductions import one_axis
 from onnxkiln.ops.registry import choice, op

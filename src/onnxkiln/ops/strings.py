@@ -7,7 +7,7 @@ import numpy as np
 
 from onnxkiln import dims
 from onnxkiln import tensor as tn
-from onnxkiln.dtypes import BOOL, INT64, STRING, Array
+from onnxkiln.base.dtypes import BOOL, INT64, STRING, Array
 from onnxkiln.ops import re2
 from onnxkiln.ops.registry import choice, op
 from onnxkiln.tensor import Tensor

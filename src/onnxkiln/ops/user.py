@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from onnxkiln import dtypes
 from onnxkiln import tensor as tn
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import STRING, Array, DType
 from onnxkiln.dims import Dim, Size
-from onnxkiln.dtypes import STRING, Array, DType
 from onnxkiln.errors import ModelError, OnnxkilnError, OperandError
 from onnxkiln.ops.registry import Operator
 from onnxkiln.tensor import Item, Tensor

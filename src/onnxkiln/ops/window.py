@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from onnxkiln import dims, limits
+from onnxkiln import dims
 from onnxkiln import tensor as tn
+from onnxkiln.base import limits
 from onnxkiln.dims import Size
 from onnxkiln.errors import ModelError, OperandError
 from onnxkiln.ops.registry import choice

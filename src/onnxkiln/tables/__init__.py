@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from onnxkiln.errors import InputError
+from onnxkiln.frontend.source import Model
 from onnxkiln.session import InferenceSession
-from onnxkiln.source import Model
 from onnxkiln.tables.extras import needs
 
 with needs("tables"):

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from onnxkiln import dtypes
-from onnxkiln.dtypes import Array, DType
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import Array, DType
 from onnxkiln.errors import InputError
 from onnxkiln.tables.spellings import GROUPED, MISSING
 

@@ -15,7 +15,7 @@ from typing import Any
 import dask
 import distributed
 
-from onnxkiln.dtypes import Array
+from onnxkiln.base.dtypes import Array
 from onnxkiln.errors import InputError, OnnxkilnError
 from onnxkiln.tables.job import Job
 from onnxkiln.tables.predictor import Predictor

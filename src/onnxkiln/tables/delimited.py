@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
+from onnxkiln.base.writing import printable
 from onnxkiln.errors import InputError
 from onnxkiln.tables import quoting
 from onnxkiln.tables.header import Header
-from onnxkiln.writing import printable
 
 _OTHER_FORMATS = {
     b"ARROW1\0": "a Feather or Arrow file. Save it as Parquet, or pass it to onnxkiln.score as a table",

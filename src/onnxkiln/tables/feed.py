@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from onnxkiln.dtypes import Array, DType
+from onnxkiln.base.dtypes import Array, DType
 from onnxkiln.errors import InputError
 from onnxkiln.tables.categories import UnclearCell
 from onnxkiln.tables.cells import Reading

@@ -10,9 +10,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from onnxkiln.dtypes import STRING, Array
+from onnxkiln.base.dtypes import STRING, Array
+from onnxkiln.base.progress import Progress
 from onnxkiln.errors import InputError, UnsupportedError
-from onnxkiln.progress import Progress
 from onnxkiln.tables import parquet, writers
 from onnxkiln.tables.delimited import CsvFile, Dialect
 from onnxkiln.tables.extras import needs

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from onnxkiln.dtypes import Array
+from onnxkiln.base.dtypes import Array
 from onnxkiln.errors import InputError, UnsupportedError
 from onnxkiln.tables.cells import is_list
 from onnxkiln.tables.extras import needs

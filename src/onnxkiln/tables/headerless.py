@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from onnxkiln.dtypes import STRING
+from onnxkiln.base.dtypes import STRING
 from onnxkiln.errors import InputError
 from onnxkiln.tables.header import Header, brief
 from onnxkiln.tables.job import Plan

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from onnxkiln import dtypes
-from onnxkiln.dtypes import Array
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import Array
 from onnxkiln.errors import OperandError, UnsupportedError
 from onnxkiln.session import source_of
 from onnxkiln.tables.predictor import Predictor

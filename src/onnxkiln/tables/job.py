@@ -7,8 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from onnxkiln import dtypes
-from onnxkiln.dtypes import Array
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import Array
 from onnxkiln.errors import InputError, UnsupportedError
 from onnxkiln.tables import mapping
 from onnxkiln.tables.header import Header

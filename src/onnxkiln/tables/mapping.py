@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxkiln.dtypes import DType, Port
+from onnxkiln.base.dtypes import DType, Port
 from onnxkiln.errors import InputError, UnsupportedError
 from onnxkiln.session import signature_of
 from onnxkiln.tables.feed import Feed

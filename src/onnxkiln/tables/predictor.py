@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from onnxkiln import dtypes
-from onnxkiln.dtypes import Array, Port
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import Array, Port
 from onnxkiln.errors import OperandError, UnsupportedError
 from onnxkiln.session import InferenceSession, signature_of, source_of
 

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from onnxkiln.dtypes import STRING, Array
+from onnxkiln.base.dtypes import STRING, Array
 from onnxkiln.session import InferenceSession, source_of
 from onnxkiln.tables.categories import Categories
 
@@ -53,7 +53,7 @@ def may_take_codes(session: InferenceSession, name: str) -> bool:
 
     scikit-learn trains on the values, and its own trees never split by equality.
     """
-    from onnxkiln.prims.trees import Mode
+    from onnxkiln.ir.trees import Mode
 
     source = source_of(session)
     trees = [node for node in _readers(source.graph, [name]) if node.op_type.startswith("TreeEnsemble")]

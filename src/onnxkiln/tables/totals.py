@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from onnxkiln.dtypes import STRING, Array
+from onnxkiln.base.dtypes import STRING, Array
 from onnxkiln.errors import InputError
 
 _TOTAL_WORDS = "totals?|totale|totaal|sum|summe|somme|suma|gesamt|gesamtsumme|gesamtergebnis|合計|合计|итого"

@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv, parquet, types
 
+from onnxkiln.base.writing import drafted
 from onnxkiln.errors import InputError
 from onnxkiln.tables.cells import is_text
 from onnxkiln.tables.spellings import NUMBER
-from onnxkiln.writing import drafted
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
 

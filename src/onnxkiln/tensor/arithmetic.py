@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 
-from onnxkiln import dims, dtypes
-from onnxkiln.dtypes import BOOL
+from onnxkiln import dims
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import BOOL
 from onnxkiln.errors import OperandError
-from onnxkiln.prims import scalars
-from onnxkiln.prims.loops import Cumulate, Reduce
+from onnxkiln.ir import scalars
+from onnxkiln.ir.elementwise import Cumulate, Reduce
 from onnxkiln.tensor.core import Operand, Tensor, apply, cast, cast_lazily, elementwise, widen
 from onnxkiln.tensor.shaping import along, full, iota, move_axis, normal_axes, normal_axis, reshape
 from onnxkiln.tensor.trace import require

@@ -7,14 +7,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from onnxkiln import dims, dtypes
+from onnxkiln import dims
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT64, UINT8, Array, DType
 from onnxkiln.dims import Dim, Shape, Size
-from onnxkiln.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT64, UINT8, Array, DType
 from onnxkiln.errors import OperandError
-from onnxkiln.prims.graph import Prim, Value
-from onnxkiln.prims.indexing import Broadcast, Move, Reshape
-from onnxkiln.prims.loops import Bitcast, Cast, Map
-from onnxkiln.prims.scalars import SCALARS
+from onnxkiln.ir.elementwise import Bitcast, Cast, Map
+from onnxkiln.ir.graph import Prim, Value
+from onnxkiln.ir.indexing import Broadcast, Move, Reshape
+from onnxkiln.ir.scalars import SCALARS
 from onnxkiln.tensor import symbolic, trace
 from onnxkiln.tensor.trace import NeedsValue, assume, require
 

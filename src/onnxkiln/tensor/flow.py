@@ -1,4 +1,4 @@
-"""Branches and loops. Interpreted, they are Python's; traced, they become blocks."""
+"""Branches and loops. Interpreted, they are Python's; traced, they become regions."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -7,12 +7,13 @@ from functools import partial
 from itertools import repeat
 from typing import NoReturn, TypeAlias
 
-from onnxkiln import dims, limits
+from onnxkiln import dims
+from onnxkiln.base import limits
+from onnxkiln.base.dtypes import BOOL
 from onnxkiln.dims import Shape, Size, Symbol
-from onnxkiln.dtypes import BOOL
 from onnxkiln.errors import OperandError, UnsupportedError
-from onnxkiln.prims.control import Check, Guard, If, Loop
-from onnxkiln.prims.graph import Block, Fact, Node, Value
+from onnxkiln.ir.control import Check, Guard, If, Loop
+from onnxkiln.ir.graph import Fact, Node, Region, Value
 from onnxkiln.tensor import symbolic, trace
 from onnxkiln.tensor.core import Tensor, carried, constant, scalar
 from onnxkiln.tensor.items import Item, leaves, mapped, shaped_like
@@ -55,10 +56,10 @@ def cond(
     outcomes = [items for _, items in branches if items is not None]
     if not outcomes or any(_form(items) != _form(outcomes[0]) for items in outcomes):
         raise NeedsValue(condition.value)  # the branches differ in rank or in kind
-    for block, items in branches:
+    for region, items in branches:
         if items is None:
-            block.results = [full([0] * x.rank, 0, x.held.dtype).held for x in leaves(outcomes[0])]
-    inner = {symbol for block, _ in branches for node in block.walk() for symbol in node.prim.defines}
+            region.results = [full([0] * x.rank, 0, x.held.dtype).held for x in leaves(outcomes[0])]
+    inner = {symbol for region, _ in branches for node in region.walk() for symbol in node.prim.defines}
     decider = symbolic.elements_of(condition.value)
     fresh: list[Symbol] = []
 
@@ -75,12 +76,12 @@ def cond(
         (options[0].held.dtype, tuple(map(joined, *(x.shape for x in options))))
         for options in zip(*map(leaves, outcomes))
     ]
-    node = tracer.record(If(tuple(fresh)), [condition.value], facts, [block for block, _ in branches])
+    node = tracer.record(If(tuple(fresh)), [condition.value], facts, [region for region, _ in branches])
     return shaped_like(outcomes[0], _typed_like(node.outputs, leaves(outcomes[0])))
 
 
 def _as_carried(x: Tensor) -> Tensor:
-    """A value enters and leaves a block as it passes between nodes, so that nothing rounds it there."""
+    """A value enters and leaves a region as it passes between nodes, so that nothing rounds it there."""
     return Tensor(carried(x), x.dtype)
 
 
@@ -88,18 +89,18 @@ def _typed_like(values: Sequence[Value], models: Sequence[Tensor]) -> Iterator[T
     return (Tensor(value, model.dtype) for value, model in zip(values, models))
 
 
-def _branch(tracer: Trace, function: Callable[[], Sequence[Item]]) -> tuple[Block, list[Item] | None]:
+def _branch(tracer: Trace, function: Callable[[], Sequence[Item]]) -> tuple[Region, list[Item] | None]:
     """Trace a branch. One that cannot work is an error only if it is taken."""
-    with tracer.block() as block:
+    with tracer.region() as region:
         try:
             items = mapped(_as_carried, list(function()))
-            block.results = [x.held for x in leaves(items)]
-            return block, items
+            region.results = [x.held for x in leaves(items)]
+            return region, items
         except OperandError as error:
             # An assumption may be to blame, so only a trace without any may report the error.
             prim = Guard(0) if tracer.optimistic else Check(0, error.args[0], ())
             failure = Node(prim, (), (), error.node or tracer.origin)
-    return Block(nodes=[failure]), None
+    return Region(nodes=[failure]), None
 
 
 def _form(item: Item) -> object:
@@ -170,7 +171,7 @@ def _unrolled_loop(
 def _empty_stacks(states: list[Item], step: Step) -> list[Tensor]:
     """With no iteration to look at, tracing one tells the shapes of the rows."""
     tracer = trace.current() or Trace(fold_weights=False)
-    with tracer.block():
+    with tracer.region():
         params = (Tensor(Value(x.dtype, x.shape)) for x in leaves(states))
         _, _, row = step(tracer.fresh().dim, shaped_like(states, params))
     return [full([0, *(0 if _is_opaque(n) else n for n in x.shape)], 0, x.dtype) for x in row]
@@ -189,7 +190,7 @@ def _traced_loop(
     counter, trips = tracer.fresh(high=None if limit is None else limit - 1), tracer.fresh(high=limit)
     fresh: list[Symbol] = []
     while True:  # widen the states' shapes until they hold for every iteration
-        with tracer.block() as body, iteration(counter.dim):
+        with tracer.region() as body, iteration(counter.dim):
             body.params = [Value(x.held.dtype, tuple(shape)) for x, shape in zip(first, shapes)]
             params = shaped_like(states, _typed_like(body.params, first))
             try:
@@ -261,7 +262,7 @@ def _traced_without_constants(
 
 
 def _settled_shapes(
-    body: Block, first: Sequence[Tensor], count: Size, inner: set[Symbol]
+    body: Region, first: Sequence[Tensor], count: Size, inner: set[Symbol]
 ) -> list[Sequence[Size]]:
     """A loop's result shapes, in terms of its first iteration where that decides them.
 

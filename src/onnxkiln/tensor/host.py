@@ -5,9 +5,9 @@ from itertools import repeat
 
 import numpy as np
 
+from onnxkiln.base.dtypes import BOXED, INT64, Array, DType, box
 from onnxkiln.dims import Size, Symbol
-from onnxkiln.dtypes import BOXED, INT64, Array, DType, box
-from onnxkiln.prims.control import Host, Lookup
+from onnxkiln.ir.control import Host, Lookup
 from onnxkiln.tensor import trace
 from onnxkiln.tensor.core import Tensor, constant
 

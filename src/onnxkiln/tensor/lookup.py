@@ -4,15 +4,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxkiln import dims, dtypes
+from onnxkiln import dims
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import BOOL, INT64
 from onnxkiln.dims import Shape, Size
-from onnxkiln.dtypes import BOOL, INT64
 from onnxkiln.errors import OperandError
-from onnxkiln.prims.control import Check
-from onnxkiln.prims.indexing import Bound, Broadcast, Gather, Reshape, Scatter
-from onnxkiln.prims.kernels import Argsort, NonZero
-from onnxkiln.prims.loops import Iota
-from onnxkiln.prims.scalars import sum_type
+from onnxkiln.ir.control import Check
+from onnxkiln.ir.elementwise import Iota
+from onnxkiln.ir.indexing import Bound, Broadcast, Gather, Reshape, Scatter
+from onnxkiln.ir.kernels import Argsort, NonZero
+from onnxkiln.ir.scalars import sum_type
 from onnxkiln.tensor import symbolic, trace
 from onnxkiln.tensor.core import (
     Tensor,

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from onnxkiln import dims, dtypes
+from onnxkiln import dims
+from onnxkiln.base import dtypes
 from onnxkiln.dims import Size
 from onnxkiln.errors import OperandError
-from onnxkiln.prims.kernels import Conv, ConvTranspose, MatMul, Product
+from onnxkiln.ir.kernels import Conv, ConvTranspose, MatMul, Product
 from onnxkiln.tensor.core import Tensor, aligned, apply, broadcast_shapes, cast_lazily, same_dtype, widen
 from onnxkiln.tensor.shaping import full, reshape, squeeze, unsqueeze, valid_shape, window_counts
 from onnxkiln.tensor.trace import require

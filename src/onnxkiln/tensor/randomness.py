@@ -5,9 +5,9 @@ import struct
 from collections.abc import Sequence
 
 from onnxkiln import dims
+from onnxkiln.base.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT64, DType
 from onnxkiln.dims import Size
-from onnxkiln.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT64, DType
-from onnxkiln.prims.kernels import Entropy, RunNumber
+from onnxkiln.ir.kernels import Entropy, RunNumber
 from onnxkiln.tensor.arithmetic import cos, log, sqrt
 from onnxkiln.tensor.core import Tensor, apply, cast, constant, scalar
 from onnxkiln.tensor.flow import iterations

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
 from onnxkiln import dims
+from onnxkiln.base.dtypes import STRING, DType
 from onnxkiln.dims import Shape, Size
-from onnxkiln.dtypes import STRING, DType
 from onnxkiln.errors import OperandError
-from onnxkiln.prims.indexing import Broadcast, Concat, Pad, Reshape, Slice, Transpose, Windows
-from onnxkiln.prims.loops import Iota
+from onnxkiln.ir.elementwise import Iota
+from onnxkiln.ir.indexing import Broadcast, Concat, Pad, Reshape, Slice, Transpose, Windows
 from onnxkiln.tensor.core import Operand, Tensor, aligned, apply, constant, same_dtype, scalar, simplest
 from onnxkiln.tensor.trace import assume, require
 

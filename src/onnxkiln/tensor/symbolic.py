@@ -6,13 +6,14 @@ from functools import lru_cache
 
 import numpy as np
 
-from onnxkiln import dims, dtypes
+from onnxkiln import dims
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import BOOL, INT32, INT64, Array, DType
 from onnxkiln.dims import Atom, Call, Dim, Size
-from onnxkiln.dtypes import BOOL, INT32, INT64, Array, DType
-from onnxkiln.prims.control import FromSizes, Read
-from onnxkiln.prims.graph import Prim, Value
-from onnxkiln.prims.indexing import Concat, Gather, Pad, Reshape, View
-from onnxkiln.prims.loops import Cast, Map, Reduce
+from onnxkiln.ir.control import FromSizes, Read
+from onnxkiln.ir.elementwise import Cast, Map, Reduce
+from onnxkiln.ir.graph import Prim, Value
+from onnxkiln.ir.indexing import Concat, Gather, Pad, Reshape, View
 from onnxkiln.tensor import trace
 
 _MOST_ELEMENTS = 64

@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnxkiln import limits
+from onnxkiln.base import limits
+from onnxkiln.base.dtypes import Array
 from onnxkiln.dims import Dim, Size, Symbol, product
-from onnxkiln.dtypes import Array
 from onnxkiln.errors import OnnxkilnError, OperandError
-from onnxkiln.prims.control import Check, Guard
-from onnxkiln.prims.graph import Block, Fact, Node, Prim, Value, numbers
-from onnxkiln.prims.indexing import Reshape, Slice, Transpose, View
+from onnxkiln.ir.control import Check, Guard
+from onnxkiln.ir.graph import Fact, Node, Prim, Region, Value, numbers
+from onnxkiln.ir.indexing import Reshape, Slice, Transpose, View
 
 SMALL = 1024
 """Up to this many elements a constant is always folded, and equal constants are one value."""
@@ -38,18 +38,18 @@ class Trace:
     fold_weights: bool = True
     """Whether to compute on large constants, as compiling should and inference should not."""
     origin: str = ""
-    _scopes: list[tuple[Block, dict[Hashable, Node]]] = field(default_factory=list)
+    _scopes: list[tuple[Region, dict[Hashable, Node]]] = field(default_factory=list)
     _growth: int = 0
     _serial: Iterator[int] = field(default_factory=itertools.count)
 
     @contextmanager
-    def block(self) -> Iterator[Block]:
-        """Record into a new block, nested in the current one."""
-        block = Block()
-        self._scopes.append((block, {}))
+    def region(self) -> Iterator[Region]:
+        """Record into a new region, nested in the current one."""
+        region = Region()
+        self._scopes.append((region, {}))
         token = _TRACE.set(self)
         try:
-            yield block
+            yield region
         finally:
             _TRACE.reset(token)
             self._scopes.pop()
@@ -66,14 +66,14 @@ class Trace:
         prim: Prim,
         inputs: Sequence[Value],
         facts: Sequence[Fact] = (),
-        blocks: Sequence[Block] = (),
+        regions: Sequence[Region] = (),
         key: Hashable = None,
     ) -> Node:
-        """Append a node. With a `key`, `recall` finds it from here on, in this block and those inside."""
-        node = Node(prim, tuple(inputs), (), self.origin, tuple(blocks))
+        """Append a node. With a `key`, `recall` finds it from here on, in this region and those inside."""
+        node = Node(prim, tuple(inputs), (), self.origin, tuple(regions))
         node.outputs = tuple(Value(dtype, shape, node=node) for dtype, shape in facts)
-        block, seen = self._scopes[-1]
-        block.nodes.append(node)
+        region, seen = self._scopes[-1]
+        region.nodes.append(node)
         if key is not None:
             seen[key] = node
         return node

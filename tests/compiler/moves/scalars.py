@@ -5,7 +5,7 @@ import numpy as np
 from compiler.moves import need
 from support import node
 
-from onnxkiln import dtypes
+from onnxkiln.base import dtypes
 
 _UNARY = {
     "f": """Relu Tanh Sigmoid Neg Erf Sin Cos Atan Asinh Sinh Cosh LeakyRelu Abs Exp Elu Selu Softplus

@@ -70,7 +70,7 @@ static int kiln_check_call(kiln_context *context, const kiln_tensor *in, const k
 static int kiln_plan(kiln_context *context, const kiln_tensor *in, kiln_tensor *out, size_t *workspace_size,
                      kiln_program **program) {
   const int verdict = (*program = kiln_first)(context, in, out, workspace_size);
-  if (verdict == KILN_UNUSUAL) return (*program = KILN_SECOND)(context, in, out, workspace_size);
+  if (verdict == KILN_GUARD_FAILED) return (*program = KILN_SECOND)(context, in, out, workspace_size);
   if (verdict != KILN_OK || !KILN_MAY_TURN_BACK) return verdict;
   KILN_OUTPUT_LIST(other, $attempt_block);
   size_t unused;
@@ -110,7 +110,7 @@ static int kiln_run_with_care(kiln_context *context, const kiln_tensor *in, kiln
   size_t unused;
   KILN_TRY(kiln_plan(context, in, promised, &unused, &program));
   int verdict = kiln_attempt(context, program, in, out, promised);
-  if (verdict != KILN_UNUSUAL) return verdict;
+  if (verdict != KILN_GUARD_FAILED) return verdict;
   void *workspace = context->workspace; /* it was sized for the first program */
   context->workspace = NULL;
   verdict = kiln_attempt(context, KILN_SECOND, in, out, promised);
@@ -182,7 +182,7 @@ int ${name}_run(kiln_context *context, const kiln_tensor *inputs, kiln_tensor *o
   KILN_TRY(kiln_muster(context));
   int verdict = KILN_MAY_TURN_BACK ? kiln_run_with_care(context, inputs, outputs)
                                    : kiln_first(context, inputs, outputs, NULL);
-  if (verdict == KILN_UNUSUAL) verdict = KILN_SECOND(context, inputs, outputs, NULL);
+  if (verdict == KILN_GUARD_FAILED) verdict = KILN_SECOND(context, inputs, outputs, NULL);
   context->run += verdict != KILN_BAD_ARGUMENT;
   return verdict;
 }

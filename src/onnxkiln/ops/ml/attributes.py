@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from onnxkiln.dtypes import FLOAT32, INT64, STRING, Array
+from onnxkiln.base.dtypes import FLOAT32, INT64, STRING, Array
 from onnxkiln.errors import ModelError
 
 Floats: TypeAlias = Sequence[float]

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from onnxkiln import dtypes
 from onnxkiln import tensor as tn
-from onnxkiln.dtypes import FLOAT32, INT64, STRING, Array
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import FLOAT32, INT64, STRING, Array
 from onnxkiln.errors import ModelError, OperandError
 from onnxkiln.ops.ml.attributes import Floats, Ints, Strings, one_of
 from onnxkiln.ops.registry import ML, op

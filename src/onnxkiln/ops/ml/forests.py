@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from onnxkiln.dtypes import FLOAT64, INT64, Array, DType
+from onnxkiln.base.dtypes import FLOAT64, INT64, Array, DType
 from onnxkiln.errors import ModelError
-from onnxkiln.prims.trees import Forest, Mode
+from onnxkiln.ir.trees import Forest, Mode
 
 Attributes: TypeAlias = Mapping[str, Any]
 Namer: TypeAlias = Callable[[int], str]

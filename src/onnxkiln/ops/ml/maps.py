@@ -6,14 +6,14 @@ from typing import Any, cast
 
 import numpy as np
 
-from onnxkiln import dtypes
 from onnxkiln import tensor as tn
-from onnxkiln.dtypes import FLOAT32, INT64, STRING, Array, DType, MapType
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import FLOAT32, INT64, STRING, Array, DType, MapType
 from onnxkiln.errors import ModelError, OperandError
+from onnxkiln.ir.control import Dictionaries
 from onnxkiln.ops.ml.attributes import Ints, Strings, one_of
 from onnxkiln.ops.ml.scores import require_width, rows_of
 from onnxkiln.ops.registry import ML, choice, op
-from onnxkiln.prims.control import Dictionaries
 from onnxkiln.tensor import Tensor
 from onnxkiln.tensor.core import apply
 

@@ -2,9 +2,10 @@
 
 import math
 
-from onnxkiln import dims, dtypes
+from onnxkiln import dims
 from onnxkiln import tensor as tn
-from onnxkiln.dtypes import FLOAT32, Array
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import FLOAT32, Array
 from onnxkiln.errors import ModelError, OperandError
 from onnxkiln.ops.ml.attributes import Floats, Ints, one_of
 from onnxkiln.ops.ml.scores import real, require_width, rows_of

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from onnxkiln import dims
 from onnxkiln import tensor as tn
-from onnxkiln.dtypes import FLOAT32, FLOAT64, Array
+from onnxkiln.base.dtypes import FLOAT32, FLOAT64, Array
 from onnxkiln.errors import OperandError
 from onnxkiln.ops.registry import choice
 from onnxkiln.tensor import Tensor

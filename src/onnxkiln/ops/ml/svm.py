@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxkiln import tensor as tn
+from onnxkiln.base.dtypes import FLOAT64, Array
 from onnxkiln.dims import Size
-from onnxkiln.dtypes import FLOAT64, Array
 from onnxkiln.errors import ModelError
 from onnxkiln.ops.ml.attributes import Floats, Ints, Strings, matrix, one_of, sized
 from onnxkiln.ops.ml.scores import both_classes, dot, finished, label_at, real, require_width, rows_of

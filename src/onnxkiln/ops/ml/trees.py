@@ -5,13 +5,13 @@ from typing import Any
 
 from onnxkiln import dims
 from onnxkiln import tensor as tn
-from onnxkiln.dtypes import FLOAT64, INT64, Array
+from onnxkiln.base.dtypes import FLOAT64, INT64, Array
+from onnxkiln.ir.trees import Trees
 from onnxkiln.ops.ml import forests
 from onnxkiln.ops.ml.attributes import Ints, Strings, one_of, sized
 from onnxkiln.ops.ml.forests import Attributes, Ensemble
 from onnxkiln.ops.ml.scores import TRANSFORMS, both_classes, finished, label_at, real, rows_of
 from onnxkiln.ops.registry import ML, choice, op
-from onnxkiln.prims.trees import Trees
 from onnxkiln.tensor import Tensor
 from onnxkiln.tensor.core import apply
 

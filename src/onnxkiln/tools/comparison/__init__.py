@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from onnxkiln import dtypes
-from onnxkiln.differences import TOLERANCE, check_tolerance
-from onnxkiln.engines.stepping import Step
+from onnxkiln.base import dtypes
+from onnxkiln.base.differences import TOLERANCE, check_tolerance
+from onnxkiln.base.feeds import checked
 from onnxkiln.errors import InputError, OnnxkilnError
-from onnxkiln.feeds import checked
 from onnxkiln.frontend.graph import Graph
-from onnxkiln.options import SessionOptions, adopted, thread_count
+from onnxkiln.frontend.source import Model, Source
+from onnxkiln.ort.options import SessionOptions, adopted, thread_count
+from onnxkiln.runtime.stepping import Step
 from onnxkiln.session import ENGINES
-from onnxkiln.source import Model, Source
 from onnxkiln.tools.comparison import values
 from onnxkiln.tools.comparison.report import Comparison, Value
 from onnxkiln.tools.comparison.sides import SIDES, Side

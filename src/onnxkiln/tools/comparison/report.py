@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from onnxkiln.writing import printable
+from onnxkiln.base.writing import printable
 
 
 @dataclass(frozen=True)

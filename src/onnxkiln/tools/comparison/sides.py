@@ -6,18 +6,18 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from onnxkiln import dtypes
-from onnxkiln.dtypes import Array
-from onnxkiln.engines import stepping
-from onnxkiln.engines.eager import Interpreter
-from onnxkiln.engines.native import Native
-from onnxkiln.engines.settings import Settings
-from onnxkiln.engines.stepping import Step
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import Array
 from onnxkiln.errors import UnsupportedError
 from onnxkiln.frontend import editing, widening
 from onnxkiln.frontend.graph import Graph
-from onnxkiln.interpret import Walker
-from onnxkiln.source import Source
+from onnxkiln.frontend.source import Source
+from onnxkiln.frontend.walker import Walker
+from onnxkiln.runtime import stepping
+from onnxkiln.runtime.interpreter import Interpreter
+from onnxkiln.runtime.native import Native
+from onnxkiln.runtime.settings import Settings
+from onnxkiln.runtime.stepping import Step
 from onnxkiln.tools import peer
 from onnxkiln.tools.randomness import may_draw
 

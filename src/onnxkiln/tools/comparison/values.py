@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from onnxkiln import dtypes
-from onnxkiln.differences import EQUAL, Difference, difference
-from onnxkiln.engines.stepping import Step
+from onnxkiln.base import dtypes
+from onnxkiln.base.differences import EQUAL, Difference, difference
+from onnxkiln.runtime.stepping import Step
 from onnxkiln.tools.comparison.report import Value
 from onnxkiln.tools.comparison.sides import Side
 

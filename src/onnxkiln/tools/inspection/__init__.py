@@ -5,7 +5,7 @@ from copy import deepcopy
 from functools import cached_property
 from typing import Any
 
-from onnxkiln.source import Model, Source
+from onnxkiln.frontend.source import Model, Source
 from onnxkiln.tools.inspection import dot, page, text
 from onnxkiln.tools.inspection.report import Report, report
 from onnxkiln.tools.inspection.subject import Subject

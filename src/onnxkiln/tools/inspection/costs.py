@@ -8,12 +8,12 @@ from functools import cached_property
 import numpy as np
 
 from onnxkiln.dims import Size
-from onnxkiln.engines.stepping import steps
 from onnxkiln.frontend.graph import Graph, Node
 from onnxkiln.inference.facts import Facts
 from onnxkiln.inference.flops import flops_by_node, total
-from onnxkiln.prims import graph as primitive
-from onnxkiln.profiles import Profile
+from onnxkiln.ir import graph as primitive
+from onnxkiln.runtime.profiles import Profile
+from onnxkiln.runtime.stepping import steps
 from onnxkiln.tools.inspection.subject import Subject
 
 _FIRST_AXIS, _OTHER_AXIS = 1, 128
@@ -26,7 +26,7 @@ def flops(subject: Subject) -> dict[str, Size | None]:
     inner = [(node.origin, [node]) for node in _outermost(traced, "") if node.origin not in main]
     counts = flops_by_node(replace(facts, primitives=[*facts.primitives, *inner]))
     untraced = {label for label, nodes in facts.primitives if nodes is None}
-    whole = {node.origin for node in primitive.Block(nodes=traced).walk() if node.blocks}
+    whole = {node.origin for node in primitive.Region(nodes=traced).walk() if node.regions}
     for holder in subject.graph.nodes:
         for node in reversed([node for body in holder.subgraphs for node in body.all_nodes()]):
             shaped = all(facts.shapes.get(name) is not None for name in node.outputs if name)
@@ -42,12 +42,12 @@ def _was_traced(node: Node, facts: Facts) -> bool:
 
 
 def _outermost(nodes: Sequence[primitive.Node], owner: str) -> Iterator[primitive.Node]:
-    """A primitive's count covers its blocks, so what they hold for the same node must not count again."""
+    """A primitive's count covers its regions, so what they hold for the same node must not count again."""
     for node in nodes:
         if node.origin != owner:
             yield node
-        for block in node.blocks:
-            yield from _outermost(block.nodes, node.origin)
+        for region in node.regions:
+            yield from _outermost(region.nodes, node.origin)
 
 
 def seconds(profile: Profile, counts: Mapping[str, Size | None]) -> dict[str, float]:

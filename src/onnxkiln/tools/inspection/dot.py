@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+from onnxkiln.base.writing import printable
 from onnxkiln.frontend.graph import Graph
 from onnxkiln.tools.inspection.report import described
 from onnxkiln.tools.inspection.subject import Subject, bodies
 from onnxkiln.tools.inspection.text import typed
-from onnxkiln.writing import printable
 
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 _LONGEST = 200

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple, cast
 
-from onnxkiln.engines.native import Native
-from onnxkiln.engines.settings import HOST, WHOLE_GRAPH, Settings
-from onnxkiln.engines.tracing import Stuck, declared_form, needs_host, trace
+from onnxkiln.compiler.tracing import Stuck, declared_spec, needs_host, trace
 from onnxkiln.errors import OperandError
 from onnxkiln.frontend.graph import Graph
-from onnxkiln.jit.library import Library
-from onnxkiln.prims.graph import Block
+from onnxkiln.ir.graph import Region
+from onnxkiln.runtime.jit.library import Library
+from onnxkiln.runtime.native import Native
+from onnxkiln.runtime.settings import HOST, WHOLE_GRAPH, Settings
 from onnxkiln.tensor.trace import deferring_weights
 from onnxkiln.tools.inspection.subject import Subject
 
@@ -37,11 +37,11 @@ def places(subject: Subject) -> dict[str, Place]:
 
 
 def _in_one_piece(graph: Graph) -> tuple[dict[str, Place], Place] | None:
-    forms = [declared_form(port) for port in graph.inputs]
-    if None not in forms:
+    specs = [declared_spec(port) for port in graph.inputs]
+    if None not in specs:
         with suppress(Stuck, OperandError), deferring_weights():
-            block = trace(graph, forms, optimistic=True).block
-            return {node.origin: _HOST for node in block.nodes if needs_host(node)}, _NATIVE
+            region = trace(graph, specs, optimistic=True).region
+            return {node.origin: _HOST for node in region.nodes if needs_host(node)}, _NATIVE
     return None
 
 
@@ -56,8 +56,8 @@ def _in_pieces(graph: Graph, inputs: Sequence[Any] | None) -> tuple[dict[str, Pl
     """The engine decides where to cut. It can go past a cut only with the values that arrive there."""
     known: dict[str, Place] = {}
 
-    def build(block: Block, *_: object) -> Library:
-        known.update((node.origin, _NATIVE) for node in block.walk())
+    def build(region: Region, *_: object) -> Library:
+        known.update((node.origin, _NATIVE) for node in region.walk())
         return cast(Library, _Unbuilt())
 
     settings = Settings(threads=1, strict=False, warned=True)

@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from onnxkiln import dtypes
-from onnxkiln.dtypes import Port
-from onnxkiln.engines.profiler import native_profile
-from onnxkiln.engines.settings import Settings
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import Port
+from onnxkiln.base.feeds import checked
 from onnxkiln.errors import InputError
-from onnxkiln.feeds import checked
-from onnxkiln.fixing import with_lengths
+from onnxkiln.frontend.fixing import with_lengths
 from onnxkiln.frontend.graph import Graph, Node
+from onnxkiln.frontend.source import Source
 from onnxkiln.inference.facts import Facts, infer
-from onnxkiln.options import thread_count
-from onnxkiln.profiles import Profile
-from onnxkiln.source import Source
+from onnxkiln.ort.options import thread_count
+from onnxkiln.runtime.profiler import native_profile
+from onnxkiln.runtime.profiles import Profile
+from onnxkiln.runtime.settings import Settings
 from onnxkiln.tools.randomness import has_random_operator
 
 

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from onnxkiln.base.writing import printable
 from onnxkiln.tools.inspection.placement import Engine
 from onnxkiln.tools.inspection.report import Figure, GraphReport, NodeReport, Report, ValueReport
-from onnxkiln.writing import printable
 
 _NAME, _SHAPE, _FIGURE, _FORMULA = 40, 44, 32, 70
 """The most characters for each."""

@@ -1,0 +1,1 @@
+"""Types, limits and plumbing that every layer may use."""

@@ -1,0 +1,1 @@
+"""From fusion groups to scheduled loop nests."""

@@ -1,0 +1,119 @@
+"""Improvements to a finished loop nest."""
+
+from dataclasses import replace
+
+from onnxkiln import dims
+from onnxkiln.compiler.expr import Apply, Element, Expr, Reduction, Store, Together, rewritten, substituted
+from onnxkiln.compiler.indices import Local, loop_variable, typical
+from onnxkiln.dims import Size, Symbol
+
+COSTLY = {"exp", "log", "tanh", "erf", "sigmoid", "pow"}
+_TINY = 4
+_NEIGHBOURS = 4
+
+
+def is_high_latency(expr: Expr) -> bool:
+    """Whether this is a long run of operations that each wait for the last."""
+    return isinstance(expr, Reduction) or (isinstance(expr, Apply) and expr.op in COSTLY)
+
+
+def shallowest_reduction(body: Expr) -> float:
+    """The level of the outermost loop that a reduction in the body opens."""
+    return min(
+        (expr.loops[0].level for expr in body.walk() if isinstance(expr, Reduction)), default=float("inf")
+    )
+
+
+def merged(loops: tuple[Local, ...], body: Expr) -> tuple[tuple[Local, ...], Expr]:
+    """Join neighbouring loops that every address walks as one."""
+    for position in reversed(range(1, len(loops))):
+        outer, inner = loops[position - 1 : position + 1]
+        joined: dict[Symbol, Size] = {outer: 0, inner: outer.dim * inner.extent + inner.dim}
+        sizes = (size for expr in body.walk() for size in expr.sizes)
+        if shallowest_reduction(body) > inner.level and all(dims.substitute(s, joined) == s for s in sizes):
+            both = loop_variable(inner.level, outer.extent * inner.extent)
+            body = substituted(body, {outer: 0, inner: both.dim})
+            loops = (*loops[: position - 1], both, *loops[position + 1 :])
+    return loops, body
+
+
+def tidied(loops: tuple[Local, ...], body: Expr) -> tuple[tuple[Local, ...], Expr]:
+    loops, body = merged(loops, body)
+    if (
+        any(map(is_high_latency, body.walk()))
+        and len(loops) > 1
+        and _is_tiny(loops[-1])
+        and shallowest_reduction(body) >= loops[-1].level
+    ):
+        # A row this short would leave vectors mostly empty. Spelt out, it lets them run across rows.
+        body = _without_tiny_reductions(body)
+        return loops[:-1], Together(body.dtype, tuple(_at_each(body, loops[-1])))
+    if len(loops) > 1 and _shares_reads(body, *loops[-2:]):
+        return unroll_and_jam(loops, body)
+    return loops, _stashed(loops, body)
+
+
+def unroll_and_jam(loops: tuple[Local, ...], body: Expr) -> tuple[tuple[Local, ...], Expr]:
+    """Neighbouring outputs of a depthwise convolution read each weight once. The last may be done twice."""
+    *outer, position, channel = loops
+    group = loop_variable(position.level, dims.ceil_div(position.extent, _NEIGHBOURS))
+    spots = (dims.minimum(_NEIGHBOURS * group.dim + i, position.extent - 1) for i in range(_NEIGHBOURS))
+    stores = tuple(substituted(body, {position: at}) for at in spots)
+    return (*outer, group, channel), Together(body.dtype, stores)
+
+
+def _shares_reads(body: Expr, position: Local, channel: Local) -> bool:
+    reductions = [expr for expr in body.walk() if isinstance(expr, Reduction)]
+    if (
+        typical(position.extent) < 2 * _NEIGHBOURS
+        or len(reductions) != 1
+        or not reductions[0].symbols >= {position, channel}
+    ):
+        return False
+    reads = (expr.symbols for expr in reductions[0].walk() if isinstance(expr, Element))
+    return any(position not in symbols and symbols >= {channel, *reductions[0].loops} for symbols in reads)
+
+
+def _is_tiny(loop: Local) -> bool:
+    return isinstance(loop.extent, int) and 0 < loop.extent <= _TINY
+
+
+def _at_each(body: Expr, loop: Local) -> list[Expr]:
+    return [substituted(body, {loop: i}) for i in range(int(loop.extent))]
+
+
+def _without_tiny_reductions(body: Expr) -> Expr:
+    swaps: dict[Expr, Expr] = {}
+    for reduction in body.walk(into_reductions=False):
+        if isinstance(reduction, Reduction) and len(reduction.loops) == 1 and _is_tiny(reduction.loops[0]):
+            swaps[reduction], *rest = _at_each(
+                _without_tiny_reductions(reduction.args[0]), reduction.loops[0]
+            )
+            for term in rest:
+                swaps[reduction] = Apply(reduction.dtype, (swaps[reduction], term), reduction.op)
+    return rewritten(body, swaps)
+
+
+def _stashed(loops: tuple[Local, ...], body: Expr) -> Expr:
+    """Where a reduction and the last pass both need a costly value, park it in the output in between.
+
+    This is what makes softmax compute each exponential once.
+    """
+    target, result = body.args
+    outside = list(result.walk(into_reductions=False))
+    reductions = [expr for expr in outside if isinstance(expr, Reduction)]
+    candidates = (
+        (reduction, shared)
+        for reduction in reductions
+        if reduction.loops == loops[-1:]
+        and reduction.symbols.issuperset(loops[:-1])  # it runs once for each row
+        for shared in reduction.args[0].walk(into_reductions=False)
+        if isinstance(shared, Apply) and shared.op in COSTLY and shared.dtype == target.dtype
+        if shared in outside and loops[-1] in shared.symbols
+    )
+    for reduction, shared in candidates:
+        parking = rewritten(reduction.args[0], {shared: Store(shared.dtype, (target, shared))})
+        swaps: dict[Expr, Expr] = {other: other for other in reductions}
+        swaps |= {shared: target, reduction: replace(reduction, args=(parking,))}
+        return replace(body, args=(target, rewritten(result, swaps)))
+    return body

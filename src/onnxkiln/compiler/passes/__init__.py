@@ -1,0 +1,1 @@
+"""Passes from one primitive graph to another."""

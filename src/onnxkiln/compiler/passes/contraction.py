@@ -1,0 +1,70 @@
+"""`Contract`, the one primitive that the GEMM kernel runs, and the packing of its right operand."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from onnxkiln import dims
+from onnxkiln import tensor as tn
+from onnxkiln.base.dtypes import INT32
+from onnxkiln.compiler.indices import Index, Local
+from onnxkiln.compiler.target import Target
+from onnxkiln.dims import Shape, Size
+from onnxkiln.ir.graph import Prim
+from onnxkiln.tensor import Tensor, trace
+
+
+@dataclass(frozen=True)
+class Contract(Prim):
+    """`out[*axes, n]` is the sum over `depths` of `a[*index] * b[*axes, n // width, *depths, n % width]`.
+
+    An axis of `b` that has length 1 repeats. A sum stops at `counts`, which may depend on the axes.
+    With int16 operands, or bytes by int8, the sums are int32, and each step of the last depth takes 32
+    bits of both: CPUs multiply and add such groups at once.
+    """
+
+    axes: tuple[Local, ...]
+    depths: tuple[Local, ...]
+    counts: Shape
+    index: Index
+
+
+def variables(prefix: str, shape: Sequence[Size]) -> tuple[Local, ...]:
+    return tuple(Local(f"{prefix}{axis}", length) for axis, length in enumerate(shape))
+
+
+def contract(
+    target: Target,
+    a: Tensor,
+    b: Tensor,
+    axes: tuple[Local, ...],
+    depths: tuple[Local, ...],
+    index: Sequence[Size],
+    counts: Sequence[Size] | None = None,
+) -> Tensor:
+    """`b` is [*axes, *depths, columns]. Packing it is tensor code, so for constant weights it folds away."""
+    dtype = INT32 if a.dtype.itemsize < 4 else a.dtype
+    columns, lanes = b.shape[-1], target.lanes(dtype)
+    width = lanes * _tile_vectors(columns, lanes, target.tile_vectors)
+    panels = dims.ceil_div(columns, width)
+    padded = tn.pad(b, [(0, dims.maximum(panels * width - columns, 0))])
+    packed = tn.move_axis(tn.reshape(padded, [*b.shape[:-1], panels, width]), -2, len(axes))
+    counts = list(counts or (k.extent for k in depths))
+    if (group := dtype.itemsize // a.dtype.itemsize) > 1:
+        *outer, last = depths
+        counts[-1] = steps = last.extent // group
+        step = Local(last.name, steps)
+        depths, index = (*outer, step), [dims.substitute(i, {last: group * step.dim}) for i in index]
+        packed = tn.move_axis(tn.reshape(packed, [*packed.shape[:-2], steps, group, width]), -2, -1)
+        packed = tn.reshape(packed, [*packed.shape[:-2], group * width])
+    tracer = trace.current()
+    assert tracer is not None
+    prim, shape = Contract(axes, depths, tuple(counts), tuple(index)), (*(x.extent for x in axes), columns)
+    return Tensor(tracer.record(prim, [a.value, packed.value], [(dtype, shape)]).outputs[0])
+
+
+def _tile_vectors(columns: Size, lanes: int, widest: int) -> int:
+    """The widest tile is fastest, unless it would be padded by much."""
+    if isinstance(columns, dims.Dim):
+        return widest
+    needed = -(-columns // lanes)
+    return needed if needed <= widest + 1 else widest

@@ -1,0 +1,78 @@
+"""Choose the order of each value's axes in memory, and so the order of the loops that compute it.
+
+A value keeps the order of the operand it mostly comes from. Products write their columns last, so
+a network of convolutions stays channel-last from end to end, and no rule has to say so.
+"""
+
+from collections.abc import Sequence
+
+from onnxkiln.compiler.indices import source_index, typical
+from onnxkiln.compiler.passes.parts import Tiled
+from onnxkiln.ir.elementwise import Bitcast, Cast, Map, Reduce
+from onnxkiln.ir.graph import Node, Region, Value
+from onnxkiln.ir.indexing import Concat, Gather, Pad, Scatter, View
+
+Strides = tuple[float, ...]
+
+
+class Layouts:
+    def __init__(self, region: Region) -> None:
+        self._strides: dict[Value, Strides] = {}
+        for node in region.walk():
+            if len(node.outputs) == 1 and (strides := self._inherited(node)) is not None:
+                (value,) = node.outputs
+                self._strides[value] = strides
+                if not isinstance(node.prim, View):
+                    self._strides[value] = _dense(value, self.order(value))
+
+    def order(self, value: Value) -> list[int]:
+        """The axes, outermost first. One with no stride of its own follows the axis before it."""
+        keys, key = [], float("inf")
+        for step in self._of(value):
+            keys.append(key := step or key)
+        return sorted(range(len(keys)), key=lambda axis: -keys[axis])
+
+    def _of(self, value: Value) -> Strides:
+        return self._strides.get(value) or _dense(value, range(len(value.shape)))
+
+    def _inherited(self, node: Node) -> Strides | None:
+        (value,) = node.outputs
+        rank = len(value.shape)
+        match node.prim:
+            case View():
+                units = [tuple(int(a == axis) for a in range(rank)) for axis in range(rank + 1)]
+                steps = self._of(node.inputs[0])
+                *moved, origin = (
+                    sum(typical(i) * step for i, step in zip(source_index(node, unit), steps))
+                    for unit in units
+                )
+                return tuple(0 if n == 1 else abs(at - origin) for n, at in zip(value.shape, moved))
+            case Map() | Concat():
+                leader = max(reversed(node.inputs), key=self._authority)
+                steps = self._of(leader)
+                whole = sum(map(bool, steps)) == sum(length != 1 for length in value.shape)
+                return (0,) * (rank - len(steps)) + steps if whole else None
+            case Tiled(order=order):
+                return _dense(value, order)
+            case Cast() | Bitcast() | Pad() | Scatter():
+                return self._of(node.inputs[0])
+            case Reduce(_, axes):
+                return tuple(step for axis, step in enumerate(self._of(node.inputs[0])) if axis not in axes)
+            case Gather(_, axis) if len(node.inputs) == 2:
+                steps, count = self._of(node.inputs[0]), len(node.inputs[1].shape)
+                return steps[:axis] + (steps[axis],) * count + steps[axis + 1 :]
+        return None
+
+    def _authority(self, value: Value) -> tuple[int, bool]:
+        """Among operands with most axes, one that is not row-major was laid out so for a reason."""
+        steps = [step for step in self._of(value) if step]
+        return len(steps), steps != sorted(steps, reverse=True)
+
+
+def _dense(value: Value, order: Sequence[int]) -> Strides:
+    strides, step = [0.0] * len(value.shape), 1.0
+    for axis in reversed(order):
+        if value.shape[axis] != 1:
+            strides[axis] = step
+            step *= max(typical(value.shape[axis]), 2)
+    return tuple(strides)

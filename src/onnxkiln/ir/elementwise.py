@@ -1,0 +1,94 @@
+"""Primitives that compute element by element."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxkiln.base.dtypes import BOOL, FLOAT64, INT64, Array, DType
+from onnxkiln.dims import Shape, Size
+from onnxkiln.ir import scalars
+from onnxkiln.ir.graph import Fact, Prim, Value
+
+
+@dataclass(frozen=True)
+class Map(Prim):
+    """A scalar operation. Operands align on the right; their axes of length 1 repeat."""
+
+    op: str
+    shape: Shape
+
+    def infer(self, *inputs: Value) -> Fact:
+        return BOOL if scalars.SCALARS[self.op].predicate else inputs[-1].dtype, self.shape
+
+    def compute(self, *inputs: Array) -> Array:
+        return scalars.SCALARS[self.op].compute(*inputs)
+
+
+@dataclass(frozen=True)
+class Cast(Prim):
+    """Convert values. Narrow floats convert to and from float32, and float16 from float64 too."""
+
+    dtype: DType
+
+    def infer(self, *inputs: Value) -> Fact:
+        return self.dtype, inputs[0].shape
+
+    def compute(self, *inputs: Array) -> Array:
+        return scalars.convert(inputs[0], self.dtype)
+
+
+@dataclass(frozen=True)
+class Bitcast(Prim):
+    """Read the bits as another type of the same width."""
+
+    dtype: DType
+
+    def infer(self, *inputs: Value) -> Fact:
+        return self.dtype, inputs[0].shape
+
+    def compute(self, *inputs: Array) -> Array:
+        return inputs[0].view(self.dtype)
+
+
+@dataclass(frozen=True)
+class Iota(Prim):
+    length: Size
+
+    def infer(self, *inputs: Value) -> Fact:
+        return INT64, (self.length,)
+
+    def compute(self, *inputs: Array) -> Array:
+        return np.arange(int(self.length), dtype=INT64)
+
+
+@dataclass(frozen=True)
+class Reduce(Prim):
+    """Combine along `axes`, which disappear."""
+
+    op: str
+    axes: tuple[int, ...]
+
+    def infer(self, *inputs: Value) -> Fact:
+        (x,) = inputs
+        return x.dtype, tuple(size for axis, size in enumerate(x.shape) if axis not in self.axes)
+
+    def compute(self, *inputs: Array) -> Array:
+        (x,) = inputs
+        # NumPy sums pairwise along the contiguous axis only; elsewhere float32 would drift.
+        dtype = FLOAT64 if self.op == "add" and x.dtype.kind == "f" else x.dtype
+        initial = scalars.identity(self.op, x.dtype)
+        return np.asarray(scalars.COMBINERS[self.op].reduce(x, self.axes, dtype, initial=initial))
+
+
+@dataclass(frozen=True)
+class Cumulate(Prim):
+    """Running results along the last axis. For floats the running result is kept in float64."""
+
+    op: str
+
+    def infer(self, *inputs: Value) -> Fact:
+        return inputs[0].dtype, inputs[0].shape
+
+    def compute(self, *inputs: Array) -> Array:
+        (x,) = inputs
+        return scalars.COMBINERS[self.op].accumulate(x, -1, FLOAT64 if x.dtype.kind == "f" else x.dtype)

@@ -1,0 +1,1 @@
+"""The parts of onnxruntime's interface that sessions offer."""

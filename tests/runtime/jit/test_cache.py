@@ -1,0 +1,185 @@
+import json
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import onnx
+import pytest
+from support import assert_same, model, node, normal
+
+from onnxkiln import FallbackWarning, InferenceSession, ToolchainError
+from onnxkiln.cli import main
+from onnxkiln.runtime.jit import cache
+
+FEEDS, W = {"x": normal(4, 30)}, normal(30, 20)
+PROTO = model([node("MatMul", "x w")], FEEDS, constants={"w": W})
+# In a process of its own, no library is loaded already.
+SCRIPT = """
+import sys, numpy, onnxkiln
+y, = onnxkiln.InferenceSession(sys.argv[1], engine="native").run(None, {"x": numpy.ones((4, 30), "f")})
+print("onnx" in sys.modules, y.sum())
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("ONNXKILN_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(autouse=True)
+def model_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(PROTO, "model.onnx")
+
+
+def check_runs(engine):
+    session = InferenceSession("model.onnx", engine=engine)
+    assert_same(session.run(None, FEEDS), [FEEDS["x"] @ W], atol=1e-5)
+    return session
+
+
+def reads_the_model_in_a_new_process(folder):
+    (path := folder.parent / "model.onnx").write_bytes(PROTO.SerializeToString())
+    imported, total = subprocess.check_output([sys.executable, "-c", SCRIPT, path], text=True).split()
+    assert float(total) == pytest.approx(4 * W.sum(), abs=1e-3)
+    return imported == "True"
+
+
+def test_a_hit_imports_no_onnx_and_damaged_libraries_are_built_again(folder):
+    assert reads_the_model_in_a_new_process(folder)
+    for path in folder.glob("*.so"):
+        path.write_bytes(path.read_bytes()[:2000])
+    assert reads_the_model_in_a_new_process(folder)
+    assert not reads_the_model_in_a_new_process(folder)
+
+
+def test_a_damaged_entry_is_replaced(folder):
+    check_runs("native")
+    for pattern, damage in [
+        ("*.json", lambda data: data[:20]),
+        ("*.json", lambda data: b"[]"),
+        ("*.json", lambda data: data.replace(b'"x"', b'"z"')),
+        ("*.bin", lambda data: data[:20]),
+        ("*.bin", lambda data: bytes(len(data))),
+    ]:
+        (path,) = folder.glob(pattern)
+        path.write_bytes(damage(intact := path.read_bytes()))
+        check_runs("native")
+        assert path.read_bytes() == intact
+
+
+@pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
+@pytest.mark.parametrize("command", ["gcc", "nice gcc -O1"])
+def test_another_compiler_gets_its_own_library(folder, monkeypatch, command):
+    check_runs("native")
+    monkeypatch.setenv("ONNXKILN_CC", command)
+    check_runs("native")
+    assert len(list(folder.glob("*.json"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "message"),
+    [
+        ("ONNXKILN_CC", "{}/absent", "cannot find the C compiler"),
+        ("ONNXKILN_CC", "false", "failed"),
+        ("ONNXKILN_CC", '"gcc', "closing quotation"),
+        ("ONNXKILN_CACHE_DIR", "{}/file/cache", "ONNXKILN_CACHE_DIR"),
+    ],
+)
+def test_only_native_needs_a_compiler_and_a_cache(tmp_path, monkeypatch, variable, value, message):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv(variable, value.format(tmp_path))
+    check_runs("numpy")
+    with pytest.warns(FallbackWarning):
+        assert message in check_runs("auto").explain()
+    with pytest.raises(ToolchainError, match=message):
+        check_runs("native")
+
+
+def started(folder, **options):
+    (path := folder.parent / "model.onnx").write_bytes(PROTO.SerializeToString())
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return lambda: subprocess.Popen([sys.executable, "-c", SCRIPT, path], **pipes, **options)
+
+
+def aged(folder, seconds):
+    for path in folder.rglob("*"):
+        os.utime(path, (time.time() - seconds,) * 2)
+
+
+def test_several_processes_compile_one_model_at_once(folder):
+    start = started(folder)
+    totals = [float(process.communicate()[0].split()[1]) for process in [start() for _ in range(3)]]
+    assert totals == pytest.approx([4 * W.sum()] * 3, abs=1e-3)
+    assert len(list(folder.glob("*.json"))) == 1
+
+
+def test_a_kill_while_compiling_leaves_nothing_that_lasts(folder):
+    with started(folder, start_new_session=True)() as process:
+        while not list(folder.glob("scratch-*/*.c")):
+            assert process.poll() is None
+            time.sleep(0.002)
+        os.killpg(process.pid, signal.SIGKILL)
+    aged(folder, 10**6)
+    check_runs("native")
+    assert not list(folder.glob("scratch-*"))
+
+
+def test_a_full_disk_is_an_error_that_passes(folder):
+    def fill():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+
+    assert "ToolchainError: cannot write to the cache" in started(folder, preexec_fn=fill)().communicate()[1]
+    check_runs("native")
+
+
+def test_another_cpu_gets_its_own_library(folder, monkeypatch):
+    check_runs("native")
+    monkeypatch.setattr(cache, "cpu_identity", lambda: "another")
+    check_runs("native")
+    assert len(list(folder.glob("*.bin"))) == 2
+
+
+def test_what_was_used_longest_ago_makes_room(folder, monkeypatch):
+    def open_one(seed):
+        w = normal(30, 4000, seed=seed)  # half a megabyte
+        onnx.save(model([node("MatMul", "x w")], FEEDS, constants={"w": w}), "wide.onnx")
+        session = InferenceSession("wide.onnx", engine="native")
+        assert_same(session.run(None, FEEDS), [FEEDS["x"] @ w], atol=1e-4)
+        return set(folder.glob("*.bin"))
+
+    monkeypatch.setenv("ONNXKILN_CACHE_MB", "1")
+    first = open_one(0)
+    second = open_one(1) - first
+    aged(folder, 100)
+    open_one(0)
+    left = open_one(2)
+    assert first <= left
+    assert second.isdisjoint(left)
+
+
+def test_clearing_spares_other_files_and_open_sessions(folder, capsys):
+    session = check_runs("native")
+    (folder / "notes.c").write_text("mine")
+    main(["cache", "info", "--json"])
+    assert json.loads(capsys.readouterr().out)["bytes"] > W.nbytes
+    main(["cache", "clear"])
+    assert {path.name for path in folder.iterdir()} == {"notes.c", "last-trimmed"}
+    assert_same(session.run(None, FEEDS), [FEEDS["x"] @ W], atol=1e-5)
+    assert_same(session.run(["x", "y"], FEEDS)[1], FEEDS["x"] @ W, atol=1e-5)
+
+
+def test_nothing_is_loaded_from_a_folder_that_others_can_write_to(folder):
+    folder.mkdir()
+    folder.chmod(0o777)
+    check_runs("native")
+    (private,) = folder.iterdir()
+    assert private.stat().st_mode & 0o777 == 0o700
+    private.chmod(0o777)
+    with pytest.raises(ToolchainError, match="others can write"):
+        check_runs("native")
