@@ -13,6 +13,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+os.environ.setdefault("ONNXKILN_VERIFY_IR", "1")
 pytest.register_assert_rewrite("support")
 
 

@@ -63,11 +63,11 @@ class Tensor(ctypes.Structure):
 
 
 def workspace_asked_for(path, shape):
-    InferenceSession(path, engine="native")
-    _, library = entries.load(Source.of(path))
+    names = tuple(y.name for y in InferenceSession(path, engine="native").get_outputs())
+    (library,) = entries.load(Source.of(path), (names, ())).libraries()
     x, y, size = Tensor(None, tuple(shape)), Tensor(), ctypes.c_size_t()
     context = ctypes.create_string_buffer(4096)
-    assert library.code.kiln_model(context, *map(ctypes.byref, (x, y, size))) == 0
+    assert library.load().kiln_model(context, *map(ctypes.byref, (x, y, size))) == 0
     return size.value
 
 

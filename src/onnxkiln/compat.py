@@ -11,6 +11,7 @@ import onnxkiln
 from onnxkiln import tensor as tn
 from onnxkiln.base import dtypes, feeds
 from onnxkiln.base.dtypes import Type
+from onnxkiln.base.items import mapped
 from onnxkiln.dims import Shape
 from onnxkiln.errors import InputError, UnsupportedError
 from onnxkiln.frontend.graph import Node
@@ -18,7 +19,6 @@ from onnxkiln.frontend.source import Model, Source
 from onnxkiln.frontend.walker import Scope, Walker
 from onnxkiln.session import ENGINES, InferenceSession, source_of
 from onnxkiln.tensor import Item
-from onnxkiln.tensor.items import mapped
 
 __all__ = ["OnnxInference"]
 

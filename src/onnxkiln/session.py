@@ -5,26 +5,26 @@ from __future__ import annotations
 import copy
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from onnxkiln.base import dtypes, feeds, limits, runs, stopping
-from onnxkiln.errors import InputError, ModelError, ToolchainError
+from onnxkiln.errors import InputError, ModelError
 from onnxkiln.frontend.source import Model, Source
 from onnxkiln.ort.dropin import ModelMetadata, NodeArg, SessionBase
 from onnxkiln.ort.options import SessionOptions, adopted, is_foreign, memory_limit, thread_count
+from onnxkiln.runtime.dispatch import Dispatcher
 from onnxkiln.runtime.jit import entries
 from onnxkiln.runtime.jit.entries import Signature
-from onnxkiln.runtime.jit.library import Library, outcome
+from onnxkiln.runtime.jit.library import compiling_bridge
+from onnxkiln.runtime.native import NativeEngine
 
 if TYPE_CHECKING:
     from onnxkiln.frontend.graph import Graph
     from onnxkiln.runtime.interpreter import Interpreter
-    from onnxkiln.runtime.native import Native
     from onnxkiln.runtime.profiles import Profile
-    from onnxkiln.runtime.settings import Settings
     from onnxkiln.runtime.stepping import Step
 
 ENGINES = ("auto", "native", "numpy")
@@ -74,23 +74,22 @@ class InferenceSession(SessionBase):
     def _open(self, source: Source, options: SessionOptions, engine: str) -> None:
         self._source, self._options, self._engine = source, options, engine
         self._threads, self._memory = thread_count(options), memory_limit(options)
-        self._plans: dict[tuple[tuple[str, ...], tuple[str, ...]], Interpreter | Native] = {}
-        library: Library | None
-        if engine != "numpy" and (entry := entries.load(source)) is not None:
-            self._signature, library = entry
-        else:
-            graph = source.graph
-            self._signature = Signature(
-                graph.inputs, graph.outputs, graph.overridable, source.metadata, graph.is_seeded
-            )
-            library = self._plan(tuple(port.name for port in graph.outputs), ()).library
-            if library is not None:
-                with suppress(ToolchainError):  # an entry only saves time
-                    entries.store(source, self._signature, library)
-        self._output_names = [port.name for port in self._signature.outputs]
-        self._direct = None if library is None else library.bind(self._threads, self._memory)
+        self._native = NativeEngine(
+            source, self._threads, engine == "native", self._memory, caches_plans=True, warns=True
+        )
+        self._runs: dict[tuple[tuple[str, ...], tuple[str, ...]], Interpreter | Dispatcher] = {}
         self._run_numbers = itertools.count()
-        self._shortcut = None if self._signature.is_seeded else self._direct  # it does not count its runs
+        stored = None if engine == "numpy" else entries.load(source, "signature")
+        with compiling_bridge() if engine != "numpy" and stored is None else nullcontext():
+            self._signature = stored if isinstance(stored, Signature) else _signature_in(source)
+            self._output_names = [port.name for port in self._signature.outputs]
+            run = self._run_for(tuple(self._output_names), ())
+        if engine != "numpy" and stored is None:
+            entries.store(source, "signature", self._signature)
+        # It does not count its runs, as operators with a seed need.
+        self._shortcut = (
+            run.shortcut if isinstance(run, Dispatcher) and not self._signature.is_seeded else None
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain data, and no code: the process that loads it compiles for its own CPU."""
@@ -141,45 +140,38 @@ class InferenceSession(SessionBase):
         given = feeds.checked(input_feed, self._signature.inputs, self._signature.overridable)
         inputs, overridden = list(given.values()), tuple(given)[len(self._signature.inputs) :]
         if not self._signature.is_seeded:
-            return self._computed(names, inputs, overridden)
+            return self._compute(names, inputs, overridden)
         with runs.numbered(next(self._run_numbers)):
-            return self._computed(names, inputs, overridden)
+            return self._compute(names, inputs, overridden)
 
-    def _computed(self, names: list[str], inputs: list[Any], overridden: tuple[str, ...]) -> list[Any]:
-        if self._direct is not None and names == self._output_names and not overridden:
-            outputs = outcome(self._direct(inputs))
-            if outputs is not None:
-                return outputs
-        plan = self._plan(tuple(names), overridden)
+    def _compute(self, names: list[str], inputs: list[Any], overridden: tuple[str, ...]) -> list[Any]:
+        """One plan serves any choice of the declared outputs, so that none waits for a compiler."""
+        positions = [self._output_positions.get(name, -1) for name in names]
         with limits.memory(self._memory):
-            results = plan(inputs)
+            if self._engine == "numpy" or -1 in positions:
+                results = self._run_for(tuple(names), overridden)(inputs)
+            else:
+                run = self._run_for(tuple(self._output_names), overridden)
+                assert isinstance(run, Dispatcher)
+                results = _picked(run(inputs, frozenset(positions)), positions)
         return [dtypes.unboxed(y) for y in results]
 
-    def _plan(self, outputs: tuple[str, ...], overridden: tuple[str, ...]) -> Interpreter | Native:
-        from onnxkiln.runtime.interpreter import Interpreter
-
-        if (outputs, overridden) not in self._plans:
-            for name in outputs:
-                _check_name(self._source.graph, name)
-            graph = self._source.graph.pruned(outputs, overridden)
-            if self._engine == "numpy":
-                self._plans[outputs, overridden] = Interpreter(graph)
-            else:
-                from onnxkiln.runtime.native import Native
-
-                self._plans[outputs, overridden] = Native(graph, self._settings)
-        return self._plans[outputs, overridden]
-
     @cached_property
-    def _settings(self) -> Settings:
-        from onnxkiln.runtime.settings import Settings
+    def _output_positions(self) -> dict[str, int]:
+        return {name: position for position, name in enumerate(self._output_names)}
 
-        return Settings(
-            self._threads,
-            strict=self._engine == "native",
-            memory=self._memory,
-            audience=self._source.audience,
-        )
+    def _run_for(self, outputs: tuple[str, ...], overridden: tuple[str, ...]) -> Interpreter | Dispatcher:
+        key = outputs, overridden
+        if key not in self._runs:
+            graph = partial(_graph_for, self._source, outputs, overridden)
+            if self._engine == "numpy":
+                from onnxkiln.runtime.interpreter import Interpreter
+
+                self._runs[key] = Interpreter(graph())
+            else:
+                with self._native.lock:
+                    self._runs[key] = self._runs.get(key) or self._native.dispatcher(graph, key)
+        return self._runs[key]
 
     def profile(self, input_feed: Mapping[str, Any]) -> Profile:
         """Time each compiled kernel, or each node in the NumPy engine: the median of several runs."""
@@ -190,7 +182,8 @@ class InferenceSession(SessionBase):
         with limits.memory(self._memory):
             if self._engine == "numpy":
                 return profiler.eager_profile(graph, inputs)
-            return profiler.native_profile(graph, inputs, self._settings)
+            timed = replace(self._native, timed=True, caches_plans=False, warns=False, notes={})
+            return profiler.native_profile(graph, inputs, timed)
 
     def trace(self, input_feed: Mapping[str, Any]) -> Iterator[Step]:
         """Run the model in NumPy one node at a time, and yield each with its values.
@@ -232,7 +225,7 @@ class InferenceSession(SessionBase):
         """
         if self._engine == "numpy":
             return "numpy: every node is interpreted"
-        notes = self._settings.notes if self._plans else {}
+        notes = self._native.notes
         if not notes:
             return "native: every node runs as compiled C"
         return "\n".join(["native, except for:", *(f"  {node}: {note.text}" for node, note in notes.items())])
@@ -245,6 +238,27 @@ def source_of(session: InferenceSession) -> Source:
 
 def signature_of(session: InferenceSession) -> Signature:
     return session._signature
+
+
+def _signature_in(source: Source) -> Signature:
+    graph = source.graph
+    return Signature(graph.inputs, graph.outputs, graph.overridable, source.metadata, graph.is_seeded)
+
+
+def _graph_for(source: Source, outputs: Sequence[str], overridden: Sequence[str]) -> Graph:
+    for name in outputs:
+        _check_name(source.graph, name)
+    return source.graph.pruned(outputs, overridden)
+
+
+def _picked(results: Sequence[Any], positions: Sequence[int]) -> list[Any]:
+    """An output that is asked for twice is two arrays."""
+    seen: set[int] = set()
+    picked = []
+    for position in positions:
+        picked.append(copy.deepcopy(results[position]) if position in seen else results[position])
+        seen.add(position)
+    return picked
 
 
 def _check_name(graph: Graph, name: str) -> None:

@@ -2,42 +2,40 @@
 
 import re
 from contextlib import contextmanager
-from dataclasses import replace
 
 import pytest
 
 from onnxkiln.compiler.passes import tiling
 from onnxkiln.compiler.plan import memory
+from onnxkiln.compiler.target import Target
 from onnxkiln.runtime import building
 from onnxkiln.runtime.jit import cache
 
 
-def _in_threes(program, batch):
-    return replace(program, batch=(batch, 3))
-
-
 @contextmanager
-def tiny_blocks():
-    """Chains are cut into many blocks, and batches into slices, even in a small model."""
+def tiny_tiles():
+    """Values are cut into many tiles, and batches into slices, even in a small model."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tiling, "_BLOCK_BYTES", 64)
+        patch.setattr(Target, "tile_bytes", 64)
         patch.setattr(tiling, "_FEWEST_ROWS", 5)
-        patch.setattr(memory, "sliced", _in_threes)
+        patch.setattr(
+            memory, "_longest_slice", lambda program, _: 3 if memory.can_be_sliced(program) else None
+        )
         yield
 
 
 @contextmanager
 def all_work_shared():
     """Every kernel with more than one task goes to the pool."""
-    compiled = cache.compiled
+    compile_library = cache.compile_library
 
-    def sharing(*units, **options):
-        return compiled(
-            *(re.sub(r"(?<=#define KILN_SHARED_CYCLES )\d+", "0", unit) for unit in units), **options
+    def sharing(units, audience):
+        return compile_library(
+            [re.sub(r"(?<=#define KILN_SHARED_CYCLES )\d+", "0", x) for x in units], audience
         )
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cache, "compiled", sharing)
+        patch.setattr(cache, "compile_library", sharing)
         yield
 
 

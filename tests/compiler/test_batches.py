@@ -5,6 +5,7 @@ import pytest
 from support import check, graph, ints, model, node, normal, port
 
 import onnxkiln
+from onnxkiln.base.specs import declared_spec
 from onnxkiln.compiler import tracing
 from onnxkiln.compiler.passes.batches import independent_batch
 from onnxkiln.frontend.source import Source
@@ -84,12 +85,12 @@ TOGETHER = {
 
 
 @pytest.mark.parametrize("name", [*APART, *TOGETHER])
-def test_only_items_that_never_meet_are_sliced(tiny_blocks, name):
+def test_only_items_that_never_meet_are_sliced(tiny_tiles, name):
     nodes = [node("MatMul", "x w", "p"), node("Tanh", "p", "h"), *(APART | TOGETHER)[name]]
     proto = model(nodes, FEEDS, constants=CONSTANTS, shapes={"x": ["batch", 4, 6]})
     whole = Source.of(proto).graph
-    block = tracing.trace(whole, list(map(tracing.declared_spec, whole.inputs)), optimistic=True).region
-    assert (independent_batch(block) is not None) == (name in APART)
+    region = tracing.trace(whole, list(map(declared_spec, whole.inputs)), optimistic=True).region
+    assert (independent_batch(region) is not None) == (name in APART)
     check(proto, FEEDS, atol=1e-4)
 
 

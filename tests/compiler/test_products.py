@@ -2,24 +2,21 @@
 
 import numpy as np
 import pytest
+from compiler.stages import steps_after
 from support import by_reference, check, model, node, normal, symbolic
 
 import onnxkiln
 from onnxkiln import InferenceSession
-from onnxkiln.compiler import target, tracing
+from onnxkiln.compiler import target
 from onnxkiln.compiler.c import module
-from onnxkiln.compiler.plan.planner import compile_region
-from onnxkiln.compiler.program import Gemm, Nest, TileLoop, all_steps, buffers_of
-from onnxkiln.frontend.source import Source
+from onnxkiln.compiler.kernels import Gemm, Nest
+from onnxkiln.compiler.program import buffers_of
+from onnxkiln.ir.constants import evaluate
 from onnxkiln.runtime import building
 
 
 def kernels(proto, cpu=target.AVX2):
-    graph = Source.of(proto).graph
-    traced = tracing.trace(graph, [tracing.declared_spec(port) for port in graph.inputs], optimistic=True)
-    steps = all_steps(compile_region(traced.region, cpu).steps)
-    inner = (step.body if isinstance(step, TileLoop) else [step] for step in steps)
-    return [step for body in inner for step in body if isinstance(step, Gemm | Nest)]
+    return steps_after("kernels", proto, Gemm | Nest, cpu)
 
 
 @pytest.fixture(params=["AVX2", "AVX512", "NEON", "BASELINE"])
@@ -125,7 +122,9 @@ def test_a_channel_of_subnormal_weights_is_scaled_and_still_counts(
     x.reshape(-1, 7, 4)[:, 3:5, 2] = info.smallest_normal / 2  # in another channel this is not negligible
     proto = model([node(op, "x w", **attributes)], {"x": x}, constants={"w": w})
     read = [buffer for kernel in kernels(proto) for buffer in buffers_of(kernel)]
-    stored = abs(np.concatenate([buffer.data.ravel() for buffer in read if buffer.kind == "weight"]))
+    stored = abs(
+        np.concatenate([evaluate(buffer.constant).ravel() for buffer in read if buffer.kind == "weight"])
+    )
     assert not ((stored > 0) & (stored < info.smallest_normal)).any()
     expected = onnxkiln.InferenceSession(proto, engine="numpy").run(None, {"x": x})
     check(proto, {"x": x}, expected, rtol=0, atol=0, engines=["native"])
@@ -167,6 +166,7 @@ def test_signed_bytes_times_weights_of_reduced_range_stay_bytes():
 
 def test_a_model_compiles_in_several_pieces(monkeypatch, tmp_path):
     monkeypatch.setattr(module, "_UNIT_CHARACTERS", 500)
+    monkeypatch.setattr(building, "usable_cores", lambda: 3)
     monkeypatch.setenv("ONNXKILN_CACHE_DIR", str(tmp_path))
     feeds = {"x": normal(9, 16)}
     nodes = [node("MatMul", "x w", "h"), node("CumSum", "h axis", "c"), node("Softmax", "c")]
@@ -174,4 +174,4 @@ def test_a_model_compiles_in_several_pieces(monkeypatch, tmp_path):
     check(proto, feeds, atol=1e-5)
     (path := tmp_path / "model.onnx").write_bytes(proto.SerializeToString())
     InferenceSession(path, engine="native")  # only a file's sources are kept
-    assert list(tmp_path.glob("*.2.c"))
+    assert list(tmp_path.glob("*.1.c"))

@@ -13,7 +13,7 @@ from compiler import judge, long_sums, peer
 from compiler.bounds import Undecided
 from compiler.feeds import KINDS, offset, one_value, roughened
 from compiler.graphs import Grower
-from compiler.shrinking import all_work_shared, tiny_blocks, tuned_for
+from compiler.shrinking import all_work_shared, tiny_tiles, tuned_for
 from exporting.building import SANITIZED, assert_refused, attempt, build, run
 from onnxruntime.capi import onnxruntime_pybind11_state as states
 from support import assert_inferred, by_onnxruntime
@@ -62,7 +62,7 @@ def trial(seed, folder):
     for feeds in grower.feed_sets:
         assert_inferred(proto, feeds, eager.run(None, feeds))
     hostile, notes = grower.hostile_feeds(0), {"NumPy", "inference", "native"}
-    with tiny_blocks() if grower.style in ("layered", "image") else nullcontext(), all_work_shared():
+    with tiny_tiles() if grower.style in ("layered", "image") else nullcontext(), all_work_shared():
         _natively(proto, cases, [first, hostile], seed)
         if seed % _SANITIZED_EVERY == 0:
             notes.add(_exported(proto, cases, hostile, folder))

@@ -4,7 +4,8 @@ from support import ENGINES, assert_same, by_onnxruntime, check, graph, ints, mo
 
 import onnxkiln
 from onnxkiln import OperandError
-from onnxkiln.compiler.tracing import declared_spec, trace
+from onnxkiln.base.specs import declared_spec
+from onnxkiln.compiler.tracing import trace
 from onnxkiln.frontend.source import Source
 from onnxkiln.ir.control import Check
 

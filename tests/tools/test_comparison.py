@@ -164,13 +164,13 @@ def test_draws_that_onnxruntime_cannot_be_given_are_refused():
 
 
 def test_the_verdict_comes_from_a_run_that_asks_only_for_the_outputs(monkeypatch):
-    from onnxkiln.runtime.native import Native
+    from onnxkiln.runtime.dispatch import Dispatcher
 
-    def faulty_when_fused(self, inputs, call=Native.__call__):
+    def faulty_when_fused(self, inputs, call=Dispatcher.__call__):
         results = call(self, inputs)
         return [results[0] + 1] if len(results) == 1 else results
 
-    monkeypatch.setattr(Native, "__call__", faulty_when_fused)
+    monkeypatch.setattr(Dispatcher, "__call__", faulty_when_fused)
     comparison = compare(chain(0.1), X, engine="native")
     assert not comparison and comparison.first_divergence is None and "fused" in comparison.notes[0]
 

@@ -10,8 +10,10 @@ MOST_INLINED_NODES = 500_000
 MOST_SPARSE_BYTES = 1 << 31
 LONGEST_WINDOW_STEP = 2**31 - 1
 """For strides, dilations and pads, whose products with a tensor's strides must fit 64 bits."""
-MOST_FOLDED_GROWTH = 1 << 27
-"""The elements that folding may add to a model's constants. The rest is computed when the model runs."""
+MOST_FOLDED_ELEMENTS = 1 << 28
+"""For a constant that is larger than each of its operands. Past that it is computed when the model runs."""
+MOST_FOLDED_GROWTH = 1 << 29
+"""The bytes that folding may add to the weights, beyond widening them to float32."""
 
 _MEMORY: ContextVar[int] = ContextVar("memory_limit", default=2**62)
 

@@ -1,45 +1,53 @@
-"""Where values live."""
+"""Where values lie in memory."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache, lru_cache
 from typing import Literal
 
 from onnxkiln import dims
-from onnxkiln.base.dtypes import Array, DType
-from onnxkiln.compiler.indices import Index, generic_index, linear
+from onnxkiln.base.dtypes import DType
+from onnxkiln.compiler.indices import Index, IndexMap, Shift, generic_index, linear
 from onnxkiln.dims import Shape, Size, Symbol
 from onnxkiln.ir.graph import Value
 
-Kind = Literal["input", "output", "weight", "arena", "growing", "alias", "local", "context"]
+Kind = Literal["input", "output", "weight", "arena", "growing", "alias", "context", "parameter", "stack"]
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Buffer:
     """A run of memory.
 
-    The caller provides an `input` or `output`, and the planner places an `arena`. A `growing` one is
-    resized as a loop fills it, an `alias` points at the result of the branch that ran, and a `local`
-    is on a kernel's stack. The `context` is the run's own record, for a kernel that calls others.
+    The caller provides an `input` or `output`, and the memory pass places an `arena`. A `growing` one is
+    resized as a loop fills it, and an `alias` points at the result of the branch that ran. The `context` is
+    the run's own record. A kernel sees only its `parameter`s, and a product's sums on its `stack`.
     """
 
     kind: Kind
     dtype: DType
     count: Size = 0
-    data: Array | None = field(default=None, repr=False)
+    constant: Value | None = field(default=None, repr=False)
+    """What a `weight` holds."""
 
     @property
     def nbytes(self) -> Size:
         return self.count * self.dtype.itemsize
 
     @staticmethod
-    def fresh(value: Value) -> Buffer:
+    def to_hold(value: Value) -> Buffer:
         return Buffer("arena", value.dtype, value.size)
 
     @staticmethod
-    def weight(data: Array) -> Buffer:
-        return Buffer("weight", data.dtype, data.size, data)
+    def weight(constant: Value) -> Buffer:
+        return Buffer("weight", constant.dtype, constant.size, constant)
+
+
+@cache
+def placeholder(kind: Kind, dtype: DType, position: int = 0) -> Buffer:
+    """The same object each time, so that kernels of one structure are equal."""
+    return Buffer(kind, dtype)
 
 
 @dataclass(frozen=True)
@@ -47,29 +55,39 @@ class BufferView:
     """A value's place in a buffer: the position of the element at each index."""
 
     buffer: Buffer
-    address: Callable[[Index], Size]
+    shape: Shape
+    order: tuple[int, ...]
+    """The buffer holds an array of that shape with no gaps, with these axes from outermost to innermost."""
     symbols: frozenset[Symbol]
     """What must be known, and checked, before anything is written here."""
+    maps: tuple[IndexMap, ...] = ()
+    """The steps from an index of the value to an index of that array."""
     overwritten: bool = False
     """Whether a later node updates the buffer in place, so that no second reader may rely on it."""
 
     @staticmethod
     def dense(buffer: Buffer, shape: Shape, order: Sequence[int] | None = None) -> BufferView:
         axes = range(len(shape)) if order is None else order
-        lengths = [shape[axis] for axis in axes]
-        return BufferView(
-            buffer, lambda index: linear([index[a] for a in axes], lengths), dims.symbols_of(*shape)
-        )
+        return BufferView(buffer, shape, tuple(axes), dims.symbols_of(*shape))
 
-    def through(self, change: Callable[[Index], Index], *sizes: Size) -> BufferView:
-        """The home of a value whose element at `index` is this one's at `change(index)`."""
-        symbols = self.symbols | dims.symbols_of(*sizes)
-        return replace(self, address=lambda index: self.address(change(index)), symbols=symbols)
+    def address(self, index: Index) -> Size:
+        return _address(self.shape, self.order, self.maps, index)
+
+    def through(self, step: IndexMap, *sizes: Size) -> BufferView:
+        """The place of a value whose element at `index` is this one's at `step(index)`."""
+        return replace(self, maps=(step, *self.maps), symbols=self.symbols | dims.symbols_of(*sizes))
 
     def shifted(self, offsets: Sequence[Size], shape: Shape) -> BufferView:
-        return self.through(lambda index: tuple(i + d for i, d in zip(index, offsets)), *offsets, *shape)
+        return self.through(Shift(tuple(offsets)), *offsets, *shape)
 
     def is_dense(self, shape: Shape) -> bool:
         """Whether the value lies in row-major order with no gaps."""
         index = generic_index(shape)
         return self.address(index) == self.address((0,) * len(shape)) + linear(index, shape)
+
+
+@lru_cache(maxsize=1 << 14)
+def _address(shape: Shape, order: tuple[int, ...], maps: tuple[IndexMap, ...], index: Index) -> Size:
+    for step in maps:
+        index = step(index)
+    return linear([index[axis] for axis in order], [shape[axis] for axis in order])

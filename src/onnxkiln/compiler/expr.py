@@ -15,6 +15,18 @@ from onnxkiln.compiler.buffers import Buffer
 from onnxkiln.compiler.indices import Local
 from onnxkiln.dims import Size, Symbol
 
+COSTLY = {"exp", "log", "tanh", "erf", "sigmoid", "pow"}
+
+
+@dataclass(frozen=True)
+class VectorLoop:
+    """The schedule of a loop that runs on vectors."""
+
+    dtype: DType
+    """The type that sets the number of lanes."""
+    interleave: int
+    """How many vectors go through the body together."""
+
 
 @dataclass(frozen=True, eq=False)
 class Expr:
@@ -141,10 +153,14 @@ class Reduction(Expr):
 
     op: str
     loops: tuple[Local, ...]
+    vector: VectorLoop | None = None
+    """From scheduling: how its innermost loop is vectorised, unless it is inside a vector loop already."""
+    in_blocks: bool = False
+    """From scheduling: whether it is a sum so long that it is set aside after each block of terms."""
 
     @property
     def _details(self) -> tuple[object, ...]:
-        return self.op, self.loops
+        return self.op, self.loops, self.vector, self.in_blocks
 
     @property
     def binds(self) -> tuple[Local, ...]:
@@ -173,7 +189,26 @@ class Store(Expr):
         return self.args[0]
 
 
-def rewritten(root: Expr, swaps: Mapping[Expr, Expr]) -> Expr:
+def is_high_latency(expr: Expr) -> bool:
+    """Whether this is a long run of operations that each wait for the last."""
+    return isinstance(expr, Reduction) or (isinstance(expr, Apply) and expr.op in COSTLY)
+
+
+def transform(root: Expr, change: Callable[[Expr], Expr]) -> Expr:
+    """Change each distinct subexpression, after its arguments."""
+    done: dict[Expr, Expr] = {}
+
+    def visit(expr: Expr) -> Expr:
+        if expr not in done:
+            args = tuple(map(visit, expr.args))
+            is_same = all(new is old for new, old in zip(args, expr.args))
+            done[expr] = change(expr if is_same else replace(expr, args=args))
+        return done[expr]
+
+    return visit(root)
+
+
+def swap(root: Expr, swaps: Mapping[Expr, Expr]) -> Expr:
     """Replace some subexpressions, looking no further into those."""
     done = dict(swaps)
 
@@ -185,7 +220,7 @@ def rewritten(root: Expr, swaps: Mapping[Expr, Expr]) -> Expr:
     return visit(root)
 
 
-def substituted(root: Expr, values: Mapping[Symbol, Size]) -> Expr:
+def substitute(root: Expr, values: Mapping[Symbol, Size]) -> Expr:
     done: dict[Expr, Expr] = {}
 
     def visit(expr: Expr) -> Expr:

@@ -1,10 +1,13 @@
 """Index arithmetic: loop variables, and what each view does to an index."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TypeAlias
 
 from onnxkiln import dims
 from onnxkiln.dims import Shape, Size, Symbol
-from onnxkiln.ir.graph import Node
+from onnxkiln.ir.graph import Node, Prim
 from onnxkiln.ir.indexing import Broadcast, Reshape, Slice, Transpose, Windows
 
 Index = tuple[Size, ...]
@@ -20,6 +23,7 @@ class Local(Symbol):
         self.extent, self.level = extent, level
 
 
+@lru_cache(maxsize=1 << 12)
 def loop_variable(level: int, extent: Size) -> Local:
     """Named by its depth, so that two loops of one length at one depth share their expressions."""
     return Local(f"i{level}", extent, level)
@@ -36,6 +40,7 @@ def generic_index(shape: Shape) -> Index:
     return nest(shape, range(len(shape)))[1]
 
 
+@lru_cache(maxsize=1 << 14)
 def typical(size: Size) -> int:
     """A guess at a size, for choices that affect speed alone."""
     return dims.evaluate(size, lambda symbol: int(min(_TYPICAL_LENGTH, symbol.interval[1])))
@@ -58,6 +63,7 @@ def unravel(position: Size, shape: Sequence[Size]) -> Index:
     return tuple(reversed(index))
 
 
+@lru_cache(maxsize=1 << 14)
 def stride(address: Size, variable: Symbol) -> Size | None:
     """How far an address moves with each step of a variable; None unless that is the same everywhere."""
     step = dims.substitute(address, {variable: 1}) - (base := dims.substitute(address, {variable: 0}))
@@ -70,10 +76,52 @@ def broadcast_index(index: Index, shape: Shape) -> Index:
     return tuple(0 if length == 1 else i for i, length in zip(index[len(index) - len(shape) :], shape))
 
 
-def source_index(view: Node, index: Index) -> Index:
-    """The element of a view's operand that appears at an index of the view."""
-    source = view.inputs[0].shape
-    match view.prim:
+@dataclass(frozen=True)
+class SourceIndex:
+    """From an index of a view to the element of its operand that appears there."""
+
+    view: Prim
+    source: Shape
+
+    @staticmethod
+    def of(node: Node) -> "SourceIndex":
+        return SourceIndex(node.prim, node.inputs[0].shape)
+
+    def __call__(self, index: Index) -> Index:
+        return _source_index(self.view, self.source, index)
+
+
+@dataclass(frozen=True)
+class ResultIndex:
+    """The inverse of `SourceIndex`, for a view that is a bijection."""
+
+    view: Prim
+    source: Shape
+
+    @staticmethod
+    def of(node: Node) -> "ResultIndex":
+        return ResultIndex(node.prim, node.inputs[0].shape)
+
+    def __call__(self, index: Index) -> Index:
+        if isinstance(self.view, Transpose):
+            return tuple(index[axis] for axis in self.view.order)
+        assert isinstance(self.view, Reshape)
+        return _reshaped(index, self.source, self.view.shape)
+
+
+@dataclass(frozen=True)
+class Shift:
+    offsets: Shape
+
+    def __call__(self, index: Index) -> Index:
+        return tuple(i + offset for i, offset in zip(index, self.offsets))
+
+
+IndexMap: TypeAlias = SourceIndex | ResultIndex | Shift
+
+
+def _source_index(view: Prim, source: Shape, index: Index) -> Index:
+    match view:
         case Reshape(shape):
             return _reshaped(index, shape, source)
         case Transpose(_, order):
@@ -87,20 +135,14 @@ def source_index(view: Node, index: Index) -> Index:
             outer, rank = len(source) - len(strides), len(strides)
             spots = zip(index[outer:], strides, index[outer + rank :], dilations)
             return (*index[:outer], *(i * step + tap * gap for i, step, tap, gap in spots))
-    raise AssertionError(view.prim)
+    raise AssertionError(view)
 
 
 def is_bijection(node: Node) -> bool:
     return isinstance(node.prim, Reshape | Transpose)
 
 
-def result_index(view: Node, index: Index) -> Index:
-    """The inverse of `source_index`, for a bijection."""
-    if isinstance(view.prim, Transpose):
-        return tuple(index[axis] for axis in view.prim.order)
-    return _reshaped(index, view.inputs[0].shape, view.outputs[0].shape)
-
-
+@lru_cache(maxsize=1 << 14)
 def _reshaped(index: Index, old: Shape, new: Shape) -> Index:
     runs = matching_runs(old, new)
     return tuple(i for a, b in runs for i in unravel(linear(index[a], old[a]), new[b]))

@@ -1,89 +1,82 @@
-"""The compiler's result: kernels, and the steps that call them."""
+"""A program: the steps that a run takes, on buffers.
+
+The passes after planning keep its steps, and refine its kernels. A kernel is at first a `FusionGroup`, then
+a `Nest` or a `Gemm`, and at last the `Launch` of a scheduled `Kernel`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from onnxkiln import dims
 from onnxkiln.base.dtypes import UINT8
-from onnxkiln.compiler.buffers import Buffer
-from onnxkiln.compiler.expr import Element, Expr
-from onnxkiln.compiler.indices import Local
+from onnxkiln.compiler.buffers import Buffer, BufferView
+from onnxkiln.compiler.expr import Element, Store
+from onnxkiln.compiler.kernels import Gemm, Kernel, Nest, Pointer
 from onnxkiln.dims import Shape, Size, Symbol
 from onnxkiln.ir.control import Check, Guard
+from onnxkiln.ir.graph import Node, Value
 
 THREADS = Symbol("threads", 1, opaque=True)
 CONTEXT = Buffer("context", UINT8)
 
 
 @dataclass(frozen=True)
-class Pointer:
-    buffer: Buffer
-    offset: Size = 0
+class FusedProduct:
+    """A product whose elements its fusion group finishes one for one, as they are made."""
+
+    node: Node
+    a: BufferView
+    b: BufferView
+    path: tuple[Node, ...]
+    """The nodes from the product to the group's value."""
+
+
+@dataclass(frozen=True, eq=False)
+class FusionGroup:
+    """Nodes that become one kernel, which writes a value to a view. Nothing between them is stored."""
+
+    value: Value
+    target: BufferView
+    nodes: tuple[Node, ...]
+    origin: str
+    copies: bool = False
+    """Whether the value is read from its own buffer if it has one, and not computed here."""
+    scatter: Node | None = None
+    """If set, the value is this node's updates, and its indices say where they go."""
+    product: FusedProduct | None = None
 
 
 @dataclass(frozen=True)
-class Nest:
-    """A kernel that evaluates a `Store` at every point of some loops."""
-
-    loops: tuple[Local, ...]
-    body: Expr
-    origins: tuple[str, ...]
-    ordered: bool = False
-    """Whether two points may write one element, so that they must run in order."""
-
-
-@dataclass(frozen=True)
-class Depth:
-    """One of the loops that a matrix product sums over, with its steps through the two operands."""
-
-    count: Size
-    a_stride: Size
-    b_stride: Size
-
-
-@dataclass(frozen=True)
-class Gemm:
-    """A kernel of matrix products, one for each point of `batches`.
-
-    Row `row` of the left operand starts at `a`. The right operand starts at `b`, and is packed in
-    panels of `panel_width` columns. The epilogue finds each sum in `sums` at `(row, column)`.
-    """
-
-    batches: tuple[Local, ...]
-    row: Local
-    column: Local
-    depths: tuple[Depth, ...]
-    a: Pointer
-    b: Pointer
-    panel_width: int
-    panel_size: Size
-    sums: Element
-    epilogue: Expr
+class Launch:
+    kernel: Kernel
+    pointers: tuple[Pointer, ...]
+    """One for each of its parameters."""
     origins: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class TileLoop:
-    """A kernel that calls others, once for each value of some counters."""
+    """Run some kernels once for each value of some counters, on one tile at a time."""
 
     counts: dict[Symbol, Size]
     lengths: dict[Symbol, Size]
     """Symbols that are functions of the counters. Each has an upper bound."""
     steps: Shape
-    """The lengths of all blocks but the last."""
-    body: tuple[Nest | Gemm, ...]
-    scratch: dict[Buffer, Size]
-    """The buffers that matter within one block, each with the elements that it holds for every thread."""
+    """The lengths of all tiles but the last."""
+    body: tuple[Step, ...]
+    result: Buffer
+    scratch: dict[Buffer, Size] = field(default_factory=dict)
+    """From the memory pass: each buffer that matters within one tile, and its elements for each thread."""
 
     @property
     def origins(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(origin for kernel in self.body for origin in kernel.origins))
+        return tuple(dict.fromkeys(origin for step in self.body for origin in getattr(step, "origins", ())))
 
     def largest(self, size: Size) -> Size:
-        """For a size that grows with a block's lengths, and does not grow with its position."""
+        """For a size that grows with a tile's lengths, and does not grow with its position."""
         bounds = {length: length.high for length in self.lengths if length.high is not None}
         return dims.substitute(size, dict.fromkeys(self.counts, 0) | bounds)
 
@@ -97,8 +90,7 @@ class Routine:
     args: tuple[Pointer | Size, ...]
     tasks: Size = 1
     cycles: Size = 0
-    """A rough cost of all tasks together, which decides whether threads are worth waking."""
-    flops: Size = 0
+    """As in a `Cost`."""
     origins: tuple[str, ...] = ()
 
 
@@ -112,7 +104,7 @@ class Fetch:
 
 @dataclass(frozen=True)
 class Draw:
-    """Write the next 64 bits of the run's random stream, or for a seeded operator the run's number."""
+    """Write the next 64 bits of the run's random stream or, for an operator with a seed, the run's number."""
 
     target: Pointer
     seeded: bool = False
@@ -149,8 +141,8 @@ class Alias:
 @dataclass(frozen=True)
 class Branch:
     condition: Size
-    then: list[Step]
-    otherwise: list[Step]
+    then: tuple[Step, ...]
+    otherwise: tuple[Step, ...]
 
 
 @dataclass(frozen=True)
@@ -160,30 +152,31 @@ class Repeat:
     counter: Symbol
     limit: Size | None
     going: Symbol
-    body: list[Step]
+    body: tuple[Step, ...]
 
 
-@dataclass(eq=False)
-class Pool:
-    """From this step on these symbols are known, and so is the size of a block of memory.
-
-    A program's first region is its arena. The others exist only where sizes depend on data.
-    """
-
-    symbols: frozenset[Symbol]
-    slots: list[Slot] = field(default_factory=list)
-
-
-@dataclass(eq=False)
+@dataclass(frozen=True)
 class Slot:
     """Buffers that are never alive together, and share an address."""
 
-    buffers: list[Buffer]
+    buffers: tuple[Buffer, ...]
     nbytes: Size
 
 
-Kernel: TypeAlias = Nest | Gemm | TileLoop | Routine
-Step: TypeAlias = Kernel | Fetch | Draw | Assign | Verify | Copy | Alias | Branch | Repeat | Pool
+@dataclass(frozen=True, eq=False)
+class Allocate:
+    """From this step on these symbols are known, and so is the size of the buffers that depend on them.
+
+    A program's first allocation is its arena. The others exist only where sizes depend on data.
+    """
+
+    symbols: frozenset[Symbol]
+    slots: tuple[Slot, ...] = ()
+    """From the memory pass."""
+
+
+KernelStep: TypeAlias = FusionGroup | Nest | Gemm | Launch | TileLoop | Routine
+Step: TypeAlias = KernelStep | Fetch | Draw | Assign | Verify | Copy | Alias | Branch | Repeat | Allocate
 
 
 @dataclass(frozen=True)
@@ -191,29 +184,75 @@ class Program:
     inputs: tuple[tuple[Buffer, Shape], ...]
     outputs: tuple[tuple[Buffer, Shape], ...]
     """An output whose shape depends on data is in an `arena` buffer, not in one from the caller."""
-    steps: list[Step]
-    batch: tuple[Symbol, Size] | None = None
-    """A symbol for the length of first axes that may be taken in slices, and the longest slice."""
+    steps: tuple[Step, ...]
+    batch: Symbol | None = None
+    """The length of first axes whose items are computed independently."""
+    longest_slice: Size | None = None
+    """From the memory pass: how many of those items to take at a time, if the batch is sliced."""
 
     @property
-    def arena(self) -> Pool:
-        return next(step for step in self.steps if isinstance(step, Pool))
+    def arena(self) -> Allocate:
+        return next(step for step in self.steps if isinstance(step, Allocate))
 
 
 def all_steps(steps: Sequence[Step]) -> Iterator[Step]:
+    """Those inside branches, loops and tile loops too."""
     for step in steps:
         yield step
         if isinstance(step, Branch):
             yield from all_steps([*step.then, *step.otherwise])
-        elif isinstance(step, Repeat):
+        elif isinstance(step, Repeat | TileLoop):
             yield from all_steps(step.body)
 
 
+def map_steps(steps: Sequence[Step], change: Callable[[Step], Step]) -> tuple[Step, ...]:
+    """Change each step, and those inside it first."""
+
+    def visit(step: Step) -> Step:
+        if isinstance(step, Branch):
+            then, otherwise = map_steps(step.then, change), map_steps(step.otherwise, change)
+            step = replace(step, then=then, otherwise=otherwise)
+        elif isinstance(step, Repeat | TileLoop):
+            step = replace(step, body=map_steps(step.body, change))
+        return change(step)
+
+    return tuple(map(visit, steps))
+
+
 def buffers_of(step: Step) -> list[Buffer]:
-    """The buffers that a step itself reads or writes."""
-    if isinstance(step, TileLoop):
-        return [buffer for kernel in step.body for buffer in buffers_of(kernel)]
-    parts: list[object] = [*vars(step).values(), *(step.args if isinstance(step, Routine) else ())]
-    parts += [inner for part in parts if isinstance(part, Expr) for inner in part.walk()]
-    found = (part.buffer if isinstance(part, Pointer | Element) else part for part in parts)
-    return [part for part in found if isinstance(part, Buffer)]
+    """The buffers that a step reads or writes. Those of a branch or a loop belong to the steps inside it."""
+    match step:
+        case Launch(_, pointers):
+            return [pointer.buffer for pointer in pointers]
+        case TileLoop():
+            return [buffer for inner in step.body for buffer in buffers_of(inner)]
+        case Nest() | Gemm():
+            operands = [step.a.buffer, step.b.buffer] if isinstance(step, Gemm) else []
+            elements = (expr for expr in step.body.walk() if isinstance(expr, Element))
+            return [*operands, *(x.buffer for x in elements if x.buffer.kind != "stack")]
+        case Routine():
+            return [arg.buffer for arg in step.args if isinstance(arg, Pointer)]
+        case Fetch(_, Pointer(buffer)) | Draw(Pointer(buffer)):
+            return [buffer]
+        case Copy(target, source):
+            return [target.buffer, source.buffer]
+        case Alias(alias, source):
+            return [alias, source]
+    return []
+
+
+def buffers_written_by(step: Step) -> list[Buffer]:
+    match step:
+        case FusionGroup():
+            return [step.target.buffer]
+        case Launch(kernel, pointers):
+            return [p.buffer for p, own in zip(pointers, kernel.parameters) if own in kernel.written]
+        case TileLoop():
+            return [buffer for inner in step.body for buffer in buffers_written_by(inner)]
+        case Nest() | Gemm():
+            return [expr.target.buffer for expr in step.body.walk() if isinstance(expr, Store)]
+        case Routine():  # which does not say, so any that can be
+            return [buffer for buffer in buffers_of(step) if buffer.kind not in ("input", "weight")]
+        case Draw(Pointer(buffer)) | Copy(Pointer(buffer)) | Alias(buffer):
+            return [buffer]
+    return []

@@ -1,63 +1,28 @@
-"""Trace a graph for inputs of a given spec."""
+"""Trace a model into a primitive graph, for inputs that meet some specs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
 import numpy as np
 
 from onnxkiln import tensor as tn
 from onnxkiln.base import dtypes
-from onnxkiln.base.dtypes import Array, DType, Port
-from onnxkiln.dims import Size, Symbol, Undecidable
+from onnxkiln.base.items import leaves, mapped
+from onnxkiln.base.specs import Free, InputSpec, TensorSpec
+from onnxkiln.dims import Size, Symbol, Undecidable, lone_atom
 from onnxkiln.errors import OnnxkilnError, UnsupportedError
 from onnxkiln.frontend.graph import Graph, Node
 from onnxkiln.frontend.walker import Scope, Walker
 from onnxkiln.ir import graph as primitive
 from onnxkiln.ir.control import Host
+from onnxkiln.ir.elementwise import Cast
 from onnxkiln.ir.graph import Region, Value, numbers
+from onnxkiln.ir.indexing import Concat, View
 from onnxkiln.ir.kernels import ConvTranspose
 from onnxkiln.tensor import Item, Tensor
-from onnxkiln.tensor.items import leaves, mapped
 from onnxkiln.tensor.trace import NeedsValue, Trace
 
 MOST_AXES = 16
-
-
-@dataclass(frozen=True)
-class Free:
-    """An axis that may have any length from `least` up."""
-
-    name: str | None
-    least: int = 0
-
-
-@dataclass(frozen=True)
-class TensorSpec:
-    """What one compilation may take for granted about a tensor."""
-
-    dtype: DType
-    shape: tuple[int | Free, ...]
-    contents: bytes | tuple[str, ...] | None = None
-    """Numbers are bytes, so that NaN equals itself and the two zeros differ."""
-
-    @staticmethod
-    def exactly(array: Array) -> "TensorSpec":
-        return TensorSpec(
-            array.dtype, array.shape, tuple(array.flat) if array.dtype.hasobject else array.tobytes()
-        )
-
-
-InputSpec: TypeAlias = "TensorSpec | tuple[InputSpec, ...] | None"
-"""A tensor, a sequence or an empty optional."""
-
-
-def declared_spec(port: Port) -> TensorSpec | None:
-    if port.type is not None and dtypes.is_boxed(port.type):
-        return TensorSpec(dtypes.boxed(port.type), ())
-    if not isinstance(port.type, np.dtype) or port.shape is None:
-        return None
-    return TensorSpec(port.type, tuple(n if isinstance(n, int) else Free(n) for n in port.shape))
 
 
 def needs_host(node: primitive.Node) -> bool:
@@ -80,6 +45,8 @@ class Traced(Walker):
 
     graph: Graph
     tracer: Trace
+    caches: Set[str] = frozenset()
+    """The names of the symbols that may be 0 even in an optimistic trace."""
     region: Region = field(default_factory=Region)
     nesting: list[Item] = field(default_factory=list)
     """The graph's outputs, with True for each tensor."""
@@ -120,7 +87,7 @@ class Traced(Walker):
             return length
         optimistic = self.tracer.optimistic
         name = length.name if optimistic and length.name else f"input{len(self.region.params)}.{axis}"
-        symbol = Symbol(name, max(length.least, int(optimistic)))
+        symbol = Symbol(name, max(length.least, int(optimistic and name not in self.caches)))
         self.axes.setdefault(symbol, set()).add((position, axis))
         return symbol.dim
 
@@ -133,7 +100,36 @@ class Stuck(Exception):
 
 
 def trace(graph: Graph, specs: Sequence[InputSpec], *, optimistic: bool) -> Traced:
-    traced = Traced(graph, Trace(optimistic=optimistic))
+    """An optimistic trace assumes that no axis is empty, except for that of a cache, which starts so."""
+    traced = _trace(graph, specs, optimistic, frozenset())
+    caches = _cache_lengths(traced.region) if optimistic else None
+    return _trace(graph, specs, optimistic, caches) if caches else traced
+
+
+def _cache_lengths(root: Region) -> set[str]:
+    """The symbols for the length of an input that the model extends and hands back."""
+
+    def moved_into(values: Sequence[Value]) -> set[Value]:
+        found, pending = set(values), list(values)
+        while pending:
+            node = pending.pop().node
+            if node is not None and isinstance(node.prim, View | Concat | Cast):
+                pending += (x for x in node.inputs if x not in found)
+                found.update(node.inputs)
+        return found
+
+    names, params = set(), set(root.params)
+    for value in moved_into([y for region in root.all_regions() for y in region.results]):
+        if value.node is not None and isinstance(value.node.prim, Concat):
+            for part in value.node.inputs:
+                length = lone_atom(part.shape[value.node.prim.axis])
+                if isinstance(length, Symbol) and length.low == 1 and params & moved_into([part]):
+                    names.add(length.name)
+    return names
+
+
+def _trace(graph: Graph, specs: Sequence[InputSpec], optimistic: bool, caches: Set[str]) -> Traced:
+    traced = Traced(graph, Trace(optimistic=optimistic), caches)
     with traced.tracer.region() as traced.region:
         inputs = [traced.parameter(spec, position) for position, spec in enumerate(specs)]
         try:

@@ -34,10 +34,13 @@ from onnxkiln.dims.polynomial import (
     Undecidable,
     bounds,
     evaluate,
+    evaluator,
+    from_terms,
     lone_atom,
     product,
     symbols_of,
     terms_of,
+    total,
 )
 from onnxkiln.dims.proofs import proves_nonnegative
 
@@ -57,7 +60,9 @@ __all__ = [
     "clamp",
     "eq",
     "evaluate",
+    "evaluator",
     "floor_div",
+    "from_terms",
     "ge",
     "gt",
     "le",
@@ -74,4 +79,5 @@ __all__ = [
     "substitute",
     "symbols_of",
     "terms_of",
+    "total",
 ]

@@ -254,6 +254,15 @@ def bounds(size: Size) -> Interval:
     return size._interval if isinstance(size, Dim) else (size, size)
 
 
+def total(sizes: Iterable[Size]) -> Size:
+    """`sum`, in a time that grows no faster than the number of terms."""
+    coefficients: dict[Monomial, int] = {}
+    for size in sizes:
+        for monomial, coefficient in terms_of(size):
+            coefficients[monomial] = coefficients.get(monomial, 0) + coefficient
+    return _from_terms(coefficients)
+
+
 def product(sizes: Iterable[Size]) -> Size:
     result: Size = 1
     for size in sizes:
@@ -262,20 +271,25 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def evaluate(size: Size, value_of: Callable[[Symbol], int]) -> int:
+    return size if isinstance(size, int) else evaluator(value_of)(size)
+
+
+def evaluator(value_of: Callable[[Symbol], int]) -> Callable[[Size], int]:
+    """`evaluate` for many sizes, which computes what they share once."""
     known: dict[Atom, int] = {}
 
     def atom_value(atom: Atom) -> int:
         if atom not in known:
             if isinstance(atom, Call):
-                known[atom] = FUNCTIONS[atom.function](*map(total, atom.args))
+                known[atom] = FUNCTIONS[atom.function](*map(size_value, atom.args))
             elif isinstance(atom, Symbol):
                 known[atom] = value_of(atom)
         return known[atom]
 
-    def total(part: Size) -> int:
+    def size_value(part: Size) -> int:
         return sum(math.prod(map(atom_value, m), start=c) for m, c in terms_of(part))
 
-    return size if isinstance(size, int) else total(size)
+    return size_value
 
 
 def from_terms(terms: Iterable[tuple[Monomial, int]]) -> Size:

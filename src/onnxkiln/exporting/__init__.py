@@ -62,7 +62,7 @@ def export(
         choices.check_for(to, verifies=check is not None)
         return folders.write(Path(folder), python.render(name, graph), cmake=False)
     with limits.compiler_depth():
-        compiled = programs.compiled(graph, choices.platform.target)
+        compiled = programs.compile_programs(graph, choices.platform.target)
         contents = files.render(choices, compiled)
     if check is not None:
         check.run(graph, compiled, name, contents)

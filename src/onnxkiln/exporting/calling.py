@@ -10,9 +10,10 @@ from onnxkiln.base.dtypes import INT64, STRING, Array
 from onnxkiln.compiler.tracing import MOST_AXES
 from onnxkiln.errors import VerificationError
 from onnxkiln.exporting import folders
-from onnxkiln.exporting.programs import Argument, Programs
+from onnxkiln.exporting.programs import ExportedPort, Programs
 from onnxkiln.runtime.jit import toolchain
-from onnxkiln.runtime.jit.library import aligned_bytes, loaded
+from onnxkiln.runtime.jit.loading import load_library
+from onnxkiln.runtime.jit.weights import aligned_bytes
 
 
 class _Tensor(ctypes.Structure):
@@ -34,7 +35,7 @@ class Built:
         self._name, self._programs, self._context = name, programs, _Context()
         with folders.unpacked(name, files) as (folder, source):
             toolchain.build([source], folder / "export.so")
-            self._library = loaded(ctypes.CDLL, folder / "export.so")
+            self._library = load_library(ctypes.CDLL, (folder / "export.so").read_bytes())
         stored = np.frombuffer(files.get(f"{name}.weights", b""), np.uint8)
         self._weights = aligned_bytes(stored.size)
         self._weights[:] = stored
@@ -48,7 +49,7 @@ class Built:
         try:
             self._call("plan", inputs, outputs, None)
             buffers = [
-                np.empty(np.maximum(y.shape[: len(p.shape)], 0).astype(int), p.dtype)
+                np.empty(np.maximum(y.shape[: len(p.shape)], 0).astype(int), p.type)
                 for y, p in zip(outputs, ports)
             ]
             for y, buffer in zip(outputs, buffers):
@@ -71,8 +72,8 @@ class Built:
         index = self._function("string_index", ctypes.c_int64)
         return np.array([index(text.encode()) for text in strings.flat], INT64).reshape(strings.shape)
 
-    def _copied(self, y: _Tensor, port: Argument) -> Array:
-        array = np.empty(y.shape[: len(port.shape)], port.dtype)
+    def _copied(self, y: _Tensor, port: ExportedPort) -> Array:
+        array = np.empty(y.shape[: len(port.shape)], port.type)
         ctypes.memmove(array.ctypes.data, y.data, array.nbytes)
         if not port.is_text:
             return array

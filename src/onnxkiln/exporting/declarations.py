@@ -8,7 +8,7 @@ from onnxkiln.base import dtypes
 from onnxkiln.compiler.c.writer import c_type, comment, integer, string
 from onnxkiln.compiler.plan import memory
 from onnxkiln.compiler.program import THREADS
-from onnxkiln.exporting.programs import Argument, Programs
+from onnxkiln.exporting.programs import ExportedPort, Programs
 
 
 def arguments(name: str, programs: Programs) -> Iterator[str]:
@@ -19,16 +19,16 @@ def arguments(name: str, programs: Programs) -> Iterator[str]:
             yield from _macros(f"{name}_{side.upper()}_{position}", x)
 
 
-def _kind(x: Argument) -> str:
-    kind = c_type(x.dtype)
+def _kind(x: ExportedPort) -> str:
+    kind = c_type(x.type)
     if x.is_text:
         return f"{kind} (the index of a string)"
-    if x.dtype == dtypes.BOOL:
+    if x.type == dtypes.BOOL:
         return f"{kind} (0 or 1)"
-    return f"{kind} (the bits of one {dtypes.NAMES[x.dtype]} each)" if dtypes.is_narrow(x.dtype) else kind
+    return f"{kind} (the bits of one {dtypes.NAMES[x.type]} each)" if dtypes.is_narrow(x.type) else kind
 
 
-def _macros(prefix: str, x: Argument) -> Iterator[str]:
+def _macros(prefix: str, x: ExportedPort) -> Iterator[str]:
     lengths = [length for length in x.shape if isinstance(length, int)]
     if len(lengths) == len(x.shape):
         yield f"#define {prefix}_SHAPE {{{', '.join(map(str, lengths or [0]))}}}"

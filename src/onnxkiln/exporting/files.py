@@ -13,7 +13,7 @@ from onnxkiln.compiler.c.writer import c_type, runtime_file, string
 from onnxkiln.errors import UnsupportedError
 from onnxkiln.exporting import declarations
 from onnxkiln.exporting.choices import Choices
-from onnxkiln.exporting.programs import Argument, Programs
+from onnxkiln.exporting.programs import ExportedPort, Programs
 from onnxkiln.exporting.weights import Weights
 
 
@@ -26,10 +26,10 @@ def render(choices: Choices, programs: Programs) -> dict[str, bytes]:
     if programs.second is not None:
         module.add("kiln_second", programs.second)
     if choices.threads > 1:
-        module.include("kiln_pool.h")
+        module.definitions.headers["kiln_pool.h"] = None
     code = module.source()
-    weights = Weights.of(module, code, choices.weights)
-    mark = _mark(code, weights.known)
+    weights = Weights.of(module.definitions.weights, code, choices.weights)
+    mark = _mark(code + str(weights.offsets), weights.known)
     header = _header(choices, programs, weights, mark)
     source, wrapper = _source(name, programs, weights, module, code, mark), _wrapper(name, programs)
     texts = {f"{name}.h": header, f"{name}.c": source, f"{name}.hpp": wrapper}
@@ -70,9 +70,11 @@ def _header(choices: Choices, programs: Programs, weights: Weights, mark: str) -
 
 
 def _source(name: str, programs: Programs, weights: Weights, module: Module, code: str, mark: str) -> str:
-    ports = [(len(x.shape), x.dtype.itemsize, 0) for x in programs.inputs]
+    ports = [(len(x.shape), x.type.itemsize, 0) for x in programs.inputs]
     for y in programs.outputs:
-        ports.append((len(y.shape), y.dtype.itemsize, module.heap_block(Buffer("growing", y.dtype))))
+        ports.append(
+            (len(y.shape), y.type.itemsize, module.definitions.allocation(Buffer("growing", y.type)))
+        )
     text = _filled(
         "model.c",
         name=name,
@@ -81,9 +83,10 @@ def _source(name: str, programs: Programs, weights: Weights, module: Module, cod
         second="kiln_refuse" if programs.second is None else "kiln_second",
         may_turn_back=int(programs.may_turn_back),
         ports=_rows(ports),
-        pool_block=module.heap_block(Buffer("growing", dtypes.UINT8)),
-        attempt_block=module.heap_block(Buffer("growing", dtypes.UINT8)),
-        promise_block=module.heap_block(Buffer("growing", dtypes.UINT8)),
+        pool_block=module.definitions.allocation(Buffer("growing", dtypes.UINT8)),
+        attempt_block=module.definitions.allocation(Buffer("growing", dtypes.UINT8)),
+        promise_block=module.definitions.allocation(Buffer("growing", dtypes.UINT8)),
+        offsets=weights.offset_table(),
         known=weights.initializer(),
         checksum=f"{weights.checksum:#x}",
     )
@@ -95,30 +98,30 @@ def _source(name: str, programs: Programs, weights: Weights, module: Module, cod
 
 def _wrapper(name: str, programs: Programs) -> str:
     inputs, outputs = programs.inputs, programs.outputs
-    types = [f"Tensor<{c_type(y.dtype)}>" for y in outputs]
+    types = [f"Tensor<{c_type(y.type)}>" for y in outputs]
     return _filled(
         "model.hpp",
         name=name,
         result=types[0] if len(types) == 1 else f"std::tuple<{', '.join(types)}>",
-        parameters=", ".join(f"const Input<{c_type(x.dtype)}> &input{i}" for i, x in enumerate(inputs)),
+        parameters=", ".join(f"const Input<{c_type(x.type)}> &input{i}" for i, x in enumerate(inputs)),
         inputs=", ".join(f"input{i}.bind({string(x.name)}, {_lengths(x)})" for i, x in enumerate(inputs)),
-        types=", ".join(c_type(y.dtype) for y in outputs),
+        types=", ".join(c_type(y.type) for y in outputs),
         ranks=", ".join(str(len(y.shape)) for y in outputs),
         draws=str(programs.needs_entropy).lower(),
         returned="std::move(std::get<0>(results))" if len(types) == 1 else "results",
     )
 
 
-def _lengths(x: Argument) -> str:
+def _lengths(x: ExportedPort) -> str:
     return "{" + ", ".join(str(length) if isinstance(length, int) else "-1" for length in x.shape) + "}"
 
 
 def _harness(choices: Choices, programs: Programs) -> str:
     for x in (*programs.inputs, *programs.outputs):
-        if dtypes.is_narrow(x.dtype) and x.dtype != dtypes.FLOAT16:
+        if dtypes.is_narrow(x.type) and x.type != dtypes.FLOAT16:
             raise UnsupportedError(
                 f"the harness cannot be written, because a .npy file cannot hold '{x.name}', which is"
-                f" {dtypes.NAMES[x.dtype]}; export without the harness"
+                f" {dtypes.NAMES[x.type]}; export without the harness"
             )
     ports = _ports(programs)
     implementation = f"#define {choices.name}_IMPLEMENTATION\n" * choices.single_header
@@ -127,7 +130,7 @@ def _harness(choices: Choices, programs: Programs) -> str:
 
 def _ports(programs: Programs) -> str:
     ports = (*programs.inputs, *programs.outputs)
-    return _rows((string(x.name), string(x.dtype.str), len(x.shape), x.dtype.itemsize) for x in ports)
+    return _rows((string(x.name), string(x.type.str), len(x.shape), x.type.itemsize) for x in ports)
 
 
 def _mark(text: str, data: bytes = b"") -> str:

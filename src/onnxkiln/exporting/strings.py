@@ -5,20 +5,22 @@ not mention needs no identity, and they all share the index -1.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from onnxkiln import dims
 from onnxkiln import tensor as tn
 from onnxkiln.base.dtypes import INT64, STRING
-from onnxkiln.compiler.tracing import Traced
+from onnxkiln.compiler.passes.rebuilding import rebuild
 from onnxkiln.exporting.refusals import maker, on_host, refusal
+from onnxkiln.frontend.graph import Graph
 from onnxkiln.ir.control import Dictionaries, Host, Lookup
 from onnxkiln.ir.elementwise import Map
 from onnxkiln.ir.graph import Node, Region, Value
 from onnxkiln.ir.indexing import Reshape
 from onnxkiln.tensor import Tensor
+from onnxkiln.tensor.trace import Trace
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,8 @@ class Strings:
     """For each result that was a list of dictionaries, the keys of its columns."""
 
 
-def check_indexable(traced: Traced) -> None:
+def check_indexable(graph: Graph, region: Region) -> None:
     """Refuse what needs more of a string than its index."""
-    region = traced.region
     foreign = {x for x in region.params if x.dtype == STRING}
     for node in region.nodes:
         if isinstance(node.prim, Host) and not isinstance(node.prim, Lookup):
@@ -43,18 +44,22 @@ def check_indexable(traced: Traced) -> None:
             raise refusal(node.origin, "one of its strings has a NUL character, which would end it in C")
         if not foreign.isdisjoint(node.inputs):
             foreign.update(y for y in node.outputs if y.dtype == STRING)
-    for port, y in zip(traced.graph.outputs, region.results):
+    for port, y in zip(graph.outputs, region.results):
         if y in foreign:
             reason = f"the output '{port.name}' repeats strings from the inputs, which only have indices"
-            raise refusal(maker(traced.graph, port.name), reason)
+            raise refusal(maker(graph, port.name), reason)
 
 
-def as_indices(traced: Traced) -> Strings:
-    """Rewrite the trace, so that it holds no string and no dictionary."""
-    region, tracer = traced.region, traced.tracer
+def as_indices(graph: Graph, original: Region) -> tuple[Region, Strings]:
+    """A copy of the traced graph that holds no string and no dictionary."""
+    operands = (x for node in original.nodes for x in node.inputs)
+    leaves = (x for x in (*original.params, *original.results, *operands) if x.node is None)
+    own = {x: replace(x) for x in leaves if x.dtype == STRING}
+    region = rebuild(replace(original, params=[own.get(x, x) for x in original.params]), operands=own)
+    tracer = Trace.extending(region)
     strings = _numbered(region)
     with tracer.region() as rewritten:
-        for port, x in zip(traced.graph.inputs, region.params):
+        for port, x in zip(graph.inputs, region.params):
             if x in strings.values:
                 tracer.origin = f"the input '{port.name}'"
                 _check_indices(Tensor(x), len(strings.table))
@@ -66,7 +71,7 @@ def as_indices(traced: Traced) -> Strings:
                 y.dtype, y.shape = result.dtype, result.shape
             rewritten.nodes.append(node)
     region.nodes = rewritten.nodes
-    return strings
+    return region, strings
 
 
 def _numbered(region: Region) -> Strings:

@@ -12,7 +12,7 @@ from onnxkiln.base.differences import TOLERANCE, check_tolerance, difference
 from onnxkiln.base.dtypes import STRING, Array
 from onnxkiln.errors import InputError, OperandError, VerificationError
 from onnxkiln.exporting.calling import Built
-from onnxkiln.exporting.programs import Argument, Programs
+from onnxkiln.exporting.programs import ExportedPort, Programs
 from onnxkiln.frontend.graph import Graph
 from onnxkiln.runtime.interpreter import Interpreter
 
@@ -84,8 +84,8 @@ def _spelt_out(value: Any, table: list[str]) -> Any:
     return np.array([*table, _outside(table)], object)[value]
 
 
-def _as_array(result: Any, y: Argument) -> Array:
+def _as_array(result: Any, y: ExportedPort) -> Array:
     if y.labels is None:
         return np.asarray(result)
     rows: Any = dtypes.unbox(result)
-    return np.array([[row[key] for key in y.labels] for row in rows], y.dtype).reshape(-1, len(y.labels))
+    return np.array([[row[key] for key in y.labels] for row in rows], y.type).reshape(-1, len(y.labels))

@@ -2,12 +2,15 @@
 
 import hashlib
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from onnxkiln.compiler.c.module import Module
 from onnxkiln.errors import UnsupportedError
+from onnxkiln.ir.constants import evaluate_each
+from onnxkiln.ir.graph import Value
+from onnxkiln.runtime.jit.weights import WeightStore
 
 _USUALLY_EMBEDDED = 1 << 20
 _MOST_PARSED = 1 << 25
@@ -23,33 +26,43 @@ class Weights:
     """None if they are embedded."""
     known: bytes
     """What the C file holds: the weights themselves, or the header that their file must have."""
+    offsets: tuple[int, ...]
+    """For each of the numbers that the code gives to `KILN_WEIGHT`."""
     checksum: int = 0
     """Of what follows the file's header."""
 
     @staticmethod
-    def of(module: Module, code: str, place: str) -> "Weights":
-        if place == "embedded" and module.weights_size > _MOST_PARSED:
+    def of(constants: Sequence[Value], code: str, place: str) -> "Weights":
+        store, sizes = WeightStore(), [int(x.nbytes) for x in constants]
+        offsets = tuple(at.offset for at in store.add(evaluate_each(constants), sizes))
+        data = b"".join(segment.data.data for segment in store.segments.values())
+        del store
+        if place == "embedded" and len(data) > _MOST_PARSED:
             raise UnsupportedError(
-                f"the weights take {module.weights_size:,} bytes, and a C compiler should not be given more"
+                f"the weights take {len(data):,} bytes, and a C compiler should not be given more"
                 f" than {_MOST_PARSED:,}; keep them in a file"
             )
-        data = bytearray(module.weights_size)
-        module.copy_weights(memoryview(data))
         if place == "embedded" or (place == "auto" and len(data) <= _USUALLY_EMBEDDED):
-            return Weights(None, bytes(data))
+            return Weights(None, data, offsets)
         # Some weights end up as literals in the code, so it belongs to one set of weights only.
-        fingerprint = hashlib.sha256(code.encode())
+        fingerprint = hashlib.sha256(f"{code}{offsets}".encode())
         fingerprint.update(data)
         header = _HEADER.pack(b"KILNWGTS", _FORMAT_VERSION, len(data), fingerprint.digest())
-        return Weights(header + data, header, _checksum(data))
+        return Weights(header + data, header, offsets, _checksum(data))
 
     def initializer(self) -> str:
-        words = [f"{word:#x}," for (word,) in struct.iter_unpack("<Q", self.known or bytes(8))]
-        starts = range(0, len(words), _WORDS_PER_LINE)
-        return "\n".join("  " + " ".join(words[start : start + _WORDS_PER_LINE]) for start in starts)
+        return _lines([f"{word:#x}," for (word,) in struct.iter_unpack("<Q", self.known or bytes(8))])
+
+    def offset_table(self) -> str:
+        return _lines([f"{offset}," for offset in self.offsets or [0]])
 
 
-def _checksum(data: bytearray) -> int:
+def _lines(words: Sequence[str]) -> str:
+    starts = range(0, len(words), _WORDS_PER_LINE)
+    return "\n".join("  " + " ".join(words[start : start + _WORDS_PER_LINE]) for start in starts)
+
+
+def _checksum(data: bytes) -> int:
     """Each word is folded and multiplied by an odd number of its own, so no change to one goes unnoticed."""
     words = np.frombuffer(data, "<u8")
     return int(np.dot(words ^ words >> 29, np.arange(1, 2 * len(words), 2, dtype=np.uint64)))

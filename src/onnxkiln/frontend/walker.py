@@ -9,11 +9,11 @@ from typing import TypeAlias
 from onnxkiln import tensor as tn
 from onnxkiln.base import stopping
 from onnxkiln.base.dtypes import Port, SequenceType, Type
+from onnxkiln.base.items import mapped
 from onnxkiln.errors import OnnxkilnError, OperandError
 from onnxkiln.frontend import reader
 from onnxkiln.frontend.graph import Graph, Node
 from onnxkiln.tensor import Item, Tensor, trace
-from onnxkiln.tensor.items import mapped
 
 Scope: TypeAlias = MutableMapping[str, Item]
 

@@ -27,7 +27,7 @@ class _UnknownResult(OnnxkilnError):
 
 @dataclass
 class Facts(Walker):
-    tracer: Trace = field(default_factory=lambda: Trace(fold_weights=False))
+    tracer: Trace = field(default_factory=Trace)
     shapes: dict[str, Shape | None] = field(default_factory=dict)
     types: dict[str, Type | None] = field(default_factory=dict)
     values: list[Value] = field(default_factory=list)

@@ -18,7 +18,7 @@ from onnxkiln.ir.trees import Trees
 def flops_by_node(facts: Facts) -> dict[str, Size | None]:
     """For each node of the main graph, with its subgraphs."""
     whole = Region(nodes=[node for _, nodes in facts.primitives for node in nodes or ()])
-    counter = _Counter(_needed(whole, facts.values) - _constant(whole))
+    counter = _Counter(_needed(whole, facts.values) - _on_constants(whole))
     counts: dict[str, Size | None] = {}
     for label, nodes in facts.primitives:
         count = None if nodes is None else total(map(counter.of, nodes))
@@ -46,12 +46,12 @@ def _needed(region: Region, named: Iterable[Value]) -> set[Node]:
     return nodes
 
 
-def _constant(region: Region) -> set[Node]:
-    """Work on weights alone, which compiling does once and inference leaves undone."""
+def _on_constants(region: Region) -> set[Node]:
+    """Work on constants alone that is not folded, such as filling a large tensor with one number."""
     nodes: set[Node] = set()
     for node in region.walk():
         fixed = node.prim.pure and not node.regions and not node.prim.symbols
-        if fixed and all(x.data is not None or x.node in nodes for x in node.inputs):
+        if fixed and all(x.is_constant or x.node in nodes for x in node.inputs):
             nodes.add(node)
     return nodes
 

@@ -1,6 +1,6 @@
 """Primitives for control flow, for sizes as data, and for work that only Python can do."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import repeat
 from typing import ClassVar
@@ -52,6 +52,11 @@ class Check(Prim):
     def as_guard(self) -> "Guard":
         """For a check that runs ahead of a guard. Its sizes may rest on that, so failing proves nothing."""
         return Guard(self.condition)
+
+
+def filled(message: str, details: Sequence[Size]) -> str:
+    first, *pieces = message.split("{}", len(details))
+    return first + "".join(f"{detail}{piece}" for detail, piece in zip(details, pieces))
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,11 @@ class Prim:
         return ()
 
     @property
+    def binds(self) -> frozenset[Symbol]:
+        """The variables of its own loops, which mean nothing outside the node."""
+        return frozenset()
+
+    @property
     def symbols(self) -> frozenset[Symbol]:
         return symbols_of(*(dim for item in vars(self).values() for dim in _dims_in(item)))
 
@@ -52,12 +57,18 @@ def _dims_in(item: object) -> Iterator[Dim]:
 
 @dataclass(eq=False, slots=True)
 class Value:
-    """A tensor: a constant if it has `data`, a result if it has a `node`, and otherwise a parameter."""
+    """A tensor: a constant with `data` or a `recipe`, the result of a `node`, or else a parameter."""
 
     dtype: DType
     shape: Shape
     data: Array | None = field(default=None, repr=False)
     node: Node | None = field(default=None, repr=False)
+    recipe: Node | None = field(default=None, repr=False)
+    """How to compute a lazy constant from other constants. The node is in no region."""
+
+    @property
+    def is_constant(self) -> bool:
+        return self.data is not None or self.recipe is not None
 
     @property
     def size(self) -> Size:
@@ -99,6 +110,8 @@ class Region:
     params: list[Value] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     results: list[Value] = field(default_factory=list)
+    batch: Symbol | None = None
+    """For the outermost region: the length of a batch whose items are proved to be computed independently."""
 
     def walk(self) -> Iterator[Node]:
         for node in self.nodes:

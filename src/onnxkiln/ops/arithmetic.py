@@ -94,7 +94,7 @@ _REAL_POWERS: dict[float, Callable[[Tensor], Tensor]] = {
 def power(x: Tensor, y: Tensor) -> Tensor:
     base, exponent = tn.widen(x), tn.widen(y)
     shortcuts = _REAL_POWERS if dtypes.is_float(x.dtype) else _WHOLE_POWERS
-    if exponent.known is not None and y.size == 1 and (shortcut := shortcuts.get(exponent.known.item())):
+    if y.size == 1 and exponent.known is not None and (shortcut := shortcuts.get(exponent.known.item())):
         result = tn.reshape(shortcut(base), tn.broadcast_shapes(x.shape, y.shape))
     else:
         common = _holding_both(base.dtype, exponent.dtype)

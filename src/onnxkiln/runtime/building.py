@@ -1,34 +1,105 @@
-"""From a primitive graph to a library that is ready to load."""
+"""From an execution plan to an executable: compile its regions, and store their weights."""
 
-from collections.abc import Sequence
+import pickle
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
 
-from onnxkiln.base import dtypes, limits
+from onnxkiln import dims
+from onnxkiln.base import limits
+from onnxkiln.base.dtypes import Port
+from onnxkiln.base.specs import TensorSpec
+from onnxkiln.compiler.c.definitions import Call
 from onnxkiln.compiler.c.module import Module
-from onnxkiln.compiler.plan.planner import compile_region
+from onnxkiln.compiler.pipeline import compile_region
 from onnxkiln.compiler.target import this_machine
-from onnxkiln.compiler.tracing import MOST_AXES, needs_host
-from onnxkiln.errors import UnsupportedError
+from onnxkiln.compiler.tracing import MOST_AXES, Stuck, trace
+from onnxkiln.errors import OperandError, UnsupportedError
 from onnxkiln.frontend.source import Audience
-from onnxkiln.ir.graph import Region
-from onnxkiln.runtime.jit.library import Library, Socket, aligned_bytes, compiled
+from onnxkiln.ir.constants import evaluate_each
+from onnxkiln.ir.graph import Region, Value
+from onnxkiln.ort.options import usable_cores
+from onnxkiln.runtime.executable import Compiled, Deferred, Executable, Segment
+from onnxkiln.runtime.jit.library import Library, compile_model
+from onnxkiln.runtime.jit.weights import WeightStore
+from onnxkiln.runtime.plan import CompiledSegment, DeferredSegment, ExecutionPlan
+from onnxkiln.runtime.shape_rules import ShapeRule
+from onnxkiln.runtime.staging import split_stages
 
 
-def is_wholly_native(region: Region) -> bool:
-    ports = (*region.params, *region.results)
-    return all(dtypes.is_numeric(value.dtype) for value in ports) and not any(map(needs_host, region.nodes))
+@dataclass
+class Builder:
+    weights: WeightStore
+    audience: Audience
+    timed: bool = False
+    timed_calls: dict[Library, list[Call]] = field(default_factory=dict)
+    """What each library's timers are for."""
+
+    def build(self, plan: ExecutionPlan, inputs: tuple[str, ...]) -> Executable:
+        segments = []
+        for segment in plan.segments:
+            how: Compiled | Deferred | None = None
+            if isinstance(segment, CompiledSegment):
+                how = self._compile(segment)
+            elif isinstance(segment, DeferredSegment):
+                how = Deferred(segment.optimistic, segment.specialisation)
+            graph = segment.graph
+            segments.append(
+                Segment(tuple(x.name for x in graph.inputs), tuple(y.name for y in graph.outputs), how)
+            )
+        return Executable(inputs, tuple(segments), plan.notes)
+
+    def _compile(self, segment: CompiledSegment) -> Compiled:
+        """Python packs the weights and finds the shape rule while the C compiler works."""
+        with ThreadPoolExecutor(1) as compiler:
+            if segment.is_wholly_native:
+                is_plain = all(isinstance(spec, TensorSpec) for spec in segment.specs)
+                names = [port.name for port in segment.graph.inputs] if is_plain else None
+                finish = self.start_library(segment.region, compiler, names)
+                rule = _shape_rule(segment)
+                return Compiled(finish(), segment.nesting, segment.specs, segment.specialisation, rule)
+            stages = split_stages(segment.region).with_code(
+                lambda region: self.start_library(region, compiler)
+            )
+            rule = _shape_rule(segment)
+            code = stages.with_code(lambda finish: finish())
+            return Compiled(code, segment.nesting, segment.specs, segment.specialisation, rule)
+
+    def start_library(
+        self, region: Region, compiler: ThreadPoolExecutor, names: list[str] | None = None
+    ) -> Callable[[], Library]:
+        """The result waits for the C compiler. Given names, the library also takes a dictionary."""
+        if any(len(value.shape) > MOST_AXES for value in (*region.params, *region.results)):
+            raise UnsupportedError(f"an input or output has more than {MOST_AXES} axes")
+        target = this_machine()
+        module = Module(target, timed=self.timed)
+        with limits.compiler_depth():
+            module.add("model", compile_region(region, target))
+        code: Future[bytes] = compiler.submit(compile_model, module.units(usable_cores()), self.audience)
+        constants, calls = module.definitions.weights, module.definitions.timed_calls
+        weights = self.weights.add(evaluate_each(constants), [int(x.nbytes) for x in constants])
+        inputs = tuple(map(_port, names or [""] * len(region.params), region.params))
+        outputs = tuple(_port("", y) for y in region.results)
+
+        def finish() -> Library:
+            library = Library(code.result(), weights, inputs, outputs)
+            if self.timed:
+                self.timed_calls[library] = calls
+            return library
+
+        return finish
 
 
-def build(
-    region: Region, names: Sequence[str] = (), audience: Audience = "process", module: Module | None = None
-) -> Library:
-    """With the inputs' names, the library also takes a dictionary of feeds."""
-    if any(len(value.shape) > MOST_AXES for value in (*region.params, *region.results)):
-        raise UnsupportedError(f"an input or output has more than {MOST_AXES} axes")
-    module = module or Module(this_machine())
-    with limits.compiler_depth():
-        module.add("model", compile_region(region, this_machine()))
-    file, weights = compiled(*module.units(), audience=audience), aligned_bytes(module.weights_size)
-    module.copy_weights(weights.data)
-    named = zip(names or [""] * len(region.params), region.params)
-    inputs = [Socket(name, x.dtype, len(x.shape)) for name, x in named]
-    return Library(file, weights, inputs, [Socket("", y.dtype, len(y.shape)) for y in region.results])
+def _port(name: str, value: Value) -> Port:
+    return Port(name, value.dtype, (None,) * len(value.shape))
+
+
+def _shape_rule(segment: CompiledSegment) -> bytes | None:
+    has_free_axes = any(isinstance(length, dims.Dim) for x in segment.region.params for length in x.shape)
+    if segment.optimistic and has_free_axes:
+        with suppress(Stuck, OperandError, RecursionError):  # the general plan will deal with these
+            exact = trace(segment.graph, segment.specs, optimistic=False)
+            if exact.nesting == segment.nesting:
+                return pickle.dumps(ShapeRule.of(exact.region))
+    return None

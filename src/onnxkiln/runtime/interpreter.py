@@ -6,18 +6,16 @@ from typing import Any
 
 from onnxkiln.base import limits
 from onnxkiln.base.dtypes import Array
+from onnxkiln.base.items import mapped
 from onnxkiln.errors import OperandError
 from onnxkiln.frontend.graph import Graph
 from onnxkiln.frontend.walker import Walker
 from onnxkiln.tensor import Tensor
-from onnxkiln.tensor.items import mapped
 
 
 @dataclass(frozen=True)
 class Interpreter:
     graph: Graph
-    library: None = None
-    """A `Native` may have one."""
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         results = Walker().run_on(self.graph, inputs)

@@ -9,45 +9,34 @@ from typing import Any
 import numpy as np
 
 from onnxkiln.base.dtypes import Array
-from onnxkiln.compiler.c.module import Module
-from onnxkiln.compiler.target import this_machine
+from onnxkiln.compiler.c.definitions import Call
 from onnxkiln.frontend.graph import Graph, Node
-from onnxkiln.frontend.source import Audience
 from onnxkiln.frontend.walker import Scope, Walker
-from onnxkiln.ir.graph import Region
-from onnxkiln.runtime import building
-from onnxkiln.runtime.jit.library import Library
-from onnxkiln.runtime.native import Native
+from onnxkiln.runtime.native import NativeEngine
 from onnxkiln.runtime.profiles import Profile, Timing
-from onnxkiln.runtime.settings import Settings
 from onnxkiln.tensor import Item
 
 _SECONDS = 0.25
 _RUNS = range(3, 200)
 
 
-def native_profile(graph: Graph, inputs: Sequence[Any], settings: Settings) -> Profile:
-    libraries: list[tuple[Module, Array]] = []
-
-    def build(region: Region, names: Sequence[str], audience: Audience) -> Library:
-        module = Module(this_machine(), timed=True)
-        library = building.build(region, names, audience, module)
-        timers = (ctypes.c_double * (4 * len(module.calls))).in_dll(library.code, "kiln_timers")
-        libraries.append((module, np.ctypeslib.as_array(timers).reshape(-1, 4)))
-        return library
-
-    engine = Native(graph, replace(settings, build=build, notes={}, warned=True))
+def native_profile(graph: Graph, inputs: Sequence[Any], timed: NativeEngine) -> Profile:
+    run = timed.dispatcher(lambda: graph)
+    run(inputs)
+    libraries: list[tuple[list[Call], Array]] = []
+    for library, calls in timed.builder.timed_calls.items():
+        timers = (ctypes.c_double * (4 * len(calls))).in_dll(library.load(), "kiln_timers")
+        libraries.append((calls, np.ctypeslib.as_array(timers).reshape(-1, 4)))
 
     def measure() -> Iterator[Timing]:
         for _, timers in libraries:
             timers[:] = 0
-        engine(inputs)
-        for module, timers in libraries:
-            for call, (calls, seconds, flops, nbytes) in zip(module.calls, timers.tolist()):
-                if calls:
-                    yield Timing(call.function, call.origins, int(calls), seconds, int(flops), int(nbytes))
+        run(inputs)
+        for calls, timers in libraries:
+            for call, (count, seconds, flops, nbytes) in zip(calls, timers.tolist()):
+                if count:
+                    yield Timing(call.function, call.origins, int(count), seconds, int(flops), int(nbytes))
 
-    engine(inputs)
     return _medians(measure)
 
 

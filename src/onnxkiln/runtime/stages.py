@@ -1,26 +1,58 @@
 """Run a primitive graph as several native calls, with host primitives in between."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import TypeAlias
+from typing import Generic, TypeAlias, TypeVar
 
 import numpy as np
 
 from onnxkiln import dims
 from onnxkiln.base import dtypes
-from onnxkiln.base.dtypes import INT64, Array
-from onnxkiln.compiler.tracing import needs_host
+from onnxkiln.base.dtypes import Array
 from onnxkiln.dims import Size, Symbol
 from onnxkiln.errors import OnnxkilnError, OperandError
-from onnxkiln.ir.control import Check, Dictionaries, FromSizes, Guard, Host, Read, assumes
-from onnxkiln.ir.graph import Node, Prim, Region, Value
+from onnxkiln.ir.control import Check, Dictionaries, Guard, Host, filled
+from onnxkiln.ir.graph import Node, Prim, Value
 from onnxkiln.runtime.jit.library import dictionaries
-from onnxkiln.tensor.trace import filled
 
 Call: TypeAlias = Callable[[list[Array]], list[Array] | None]
-"""From a region's parameters to its results, or to None if they break its assumptions."""
+"""From a region's parameters to its results, or to None if a guard fails."""
+
+_Code = TypeVar("_Code")
+_Other = TypeVar("_Other")
+
+
+@dataclass(frozen=True)
+class NativeStage(Generic[_Code]):
+    """Its code takes the symbols as a vector before the inputs, and gives one before the outputs."""
+
+    code: _Code
+    given: tuple[Symbol, ...]
+    inputs: tuple[Value, ...]
+    defined: tuple[Symbol, ...]
+    outputs: tuple[Value, ...]
+
+
+@dataclass(frozen=True)
+class Stages(Generic[_Code]):
+    """The code of each native stage is at first a region, then a library, and at last a `Call`."""
+
+    params: tuple[Value, ...]
+    steps: tuple[Node | NativeStage[_Code], ...]
+    results: tuple[Value, ...]
+
+    def native_code(self) -> Iterator[_Code]:
+        return (step.code for step in self.steps if isinstance(step, NativeStage))
+
+    def with_code(self, change: Callable[[_Code], _Other]) -> "Stages[_Other]":
+        steps = tuple(
+            step
+            if isinstance(step, Node)
+            else NativeStage(change(step.code), step.given, step.inputs, step.defined, step.outputs)
+            for step in self.steps
+        )
+        return Stages(self.params, steps, self.results)
 
 
 class _GuardFailed(Exception):
@@ -48,50 +80,32 @@ class _State:
                 raise _GuardFailed
 
 
-def _stages(region: Region) -> dict[int, list[Node]]:
-    """Even stages run on the host and odd ones natively. Each node goes to the first that it can."""
-    levels: dict[Value | Symbol, int] = {}
-    stages: defaultdict[int, list[Node]] = defaultdict(list)
-    last_guard = 0
-    for node in region.nodes:
-        needs: list[Value | Symbol] = [*node.operands(), *node.symbols()]
-        level = max((levels.get(need, 0) for need in needs), default=0)
-        is_on_host = level % 2 == 0
-        if is_on_host != needs_host(node) and not isinstance(node.prim, Check | Guard):
-            level += 1
-        if assumes(node):
-            last_guard = max(last_guard, level)
-        elif isinstance(node.prim, Check) and level < last_guard:
-            node.prim = node.prim.as_guard()
-        levels.update(dict.fromkeys((*node.outputs, *node.prim.defines), level))
-        stages[level].append(node)
-    return stages
+def bind(stages: Stages[Call], wanted: Collection[int] | None = None) -> Call:
+    """A result that is not wanted may be left empty, which spares the dictionaries of a ZipMap."""
+    results = {y for position, y in enumerate(stages.results) if wanted is None or position in wanted}
+    needed, steps = set(results), []
+    for step in reversed(stages.steps):
+        if isinstance(step, NativeStage):
+            steps.append(_native_step(step))
+        elif step.prim.defines or not step.outputs or not needed.isdisjoint(step.outputs):
+            steps.append(_host_step(step))
+        else:
+            continue
+        needed.update(step.inputs)
+    steps.reverse()
 
-
-class Staged:
-    def __init__(self, region: Region, load: Callable[[Region], Call]) -> None:
-        self._params, self._results = region.params, region.results
-        self.host_nodes = list(dict.fromkeys(node.origin for node in region.nodes if needs_host(node)))
-        stages = _stages(region)
-        self._steps: list[Callable[[_State], None]] = []
-        for level, nodes in sorted(stages.items()):
-            if level % 2 == 0:
-                self._steps += map(_host_step, nodes)
-                continue
-            later = [node for other, rest in stages.items() if other > level for node in rest]
-            wanted = {*region.results, *(value for node in later for value in node.operands())}
-            self._steps.append(_native_stage(nodes, wanted, load))
-
-    def __call__(self, arrays: list[Array]) -> list[Array] | None:
+    def run(arrays: list[Array]) -> list[Array] | None:
         state = _State()
         try:
-            for param, array in zip(self._params, arrays):
+            for param, array in zip(stages.params, arrays):
                 state.store(param, array)
-            for step in self._steps:
+            for step in steps:
                 step(state)
         except _GuardFailed:
             return None
-        return [state[value].copy() for value in self._results]
+        return [state[y].copy() if y in results else np.empty(0) for y in stages.results]
+
+    return run
 
 
 def _host_step(node: Node) -> Callable[[_State], None]:
@@ -107,13 +121,11 @@ def _host_step(node: Node) -> Callable[[_State], None]:
 def _on_host(node: Node, prim: Prim, state: _State) -> None:
     try:
         if isinstance(prim, Guard | Check):
-            if prim.condition == 0:
-                raise (
-                    _GuardFailed
-                    if isinstance(prim, Guard)
-                    else OperandError(filled(prim.message, prim.details))
-                )
-            return
+            if prim.condition != 0:
+                return
+            raise (
+                _GuardFailed if isinstance(prim, Guard) else OperandError(filled(prim.message, prim.details))
+            )
         inputs = [state[value] for value in node.inputs]
         if isinstance(prim, Dictionaries):
             results: Sequence[Array] = [dtypes.box(dictionaries(prim.keys, *inputs))]
@@ -126,34 +138,13 @@ def _on_host(node: Node, prim: Prim, state: _State) -> None:
         state.store(value, np.asarray(array, value.dtype))
 
 
-def _native_stage(
-    nodes: list[Node], wanted: set[Value], load: Callable[[Region], Call]
-) -> Callable[[_State], None]:
-    """Symbols cross into a stage, and out of it, as vectors."""
-    inside = list(Region(nodes=nodes).walk())
-    made = {
-        value for node in inside for value in (*node.outputs, *(p for b in node.regions for p in b.params))
-    }
-    operands = dict.fromkeys(x for node in nodes for x in node.operands() if x.data is None and x not in made)
-    defined = [symbol for node in nodes for symbol in node.prim.defines]
-    mentioned = frozenset().union(*(node.symbols() for node in nodes))
-    given = sorted(mentioned.difference(symbol for node in inside for symbol in node.prim.defines))
-    results = [value for node in nodes for value in node.outputs if value in wanted]
-
-    incoming, outgoing = Value(INT64, (len(given) + 1,)), Value(INT64, (len(defined) + 1,))
-    sizes = FromSizes(INT64, outgoing.shape, (*(symbol.dim for symbol in defined), 0))
-    outgoing.node = Node(sizes, (), (outgoing,), "")
-    for value in operands:
-        value.node = None  # from here on it is a parameter; its own stage is built already
-    body = [Node(Read(tuple(given)), (incoming,), (), ""), *nodes, outgoing.node]
-    call = load(Region([incoming, *operands], body, [outgoing, *results]))
-
+def _native_step(stage: NativeStage[Call]) -> Callable[[_State], None]:
     def run(state: _State) -> None:
-        arrays = [np.require(state[value], requirements=["C", "A"]) for value in operands]
-        returned = call([np.array([*(state.sizes[symbol] for symbol in given), 0]), *arrays])
+        arrays = [np.require(state[value], requirements=["C", "A"]) for value in stage.inputs]
+        returned = stage.code([np.array([*(state.sizes[symbol] for symbol in stage.given), 0]), *arrays])
         if returned is None:
             raise _GuardFailed
-        state.sizes.update(zip(defined, returned[0].tolist()))
-        state.arrays.update(zip(results, returned[1:]))
+        state.sizes.update(zip(stage.defined, returned[0].tolist()))
+        state.arrays.update(zip(stage.outputs, returned[1:]))
 
     return run

@@ -11,10 +11,10 @@ from queue import SimpleQueue
 from typing import Any
 
 from onnxkiln.base import dtypes, limits, runs
+from onnxkiln.base.items import mapped
 from onnxkiln.frontend.graph import Graph, Node
 from onnxkiln.frontend.walker import Scope, Walker
 from onnxkiln.tensor import Item, Tensor, trace
-from onnxkiln.tensor.items import mapped
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ from onnxkiln.tensor.core import (
     widen as widen,
 )
 from onnxkiln.tensor.flow import cond as cond, loop as loop
-from onnxkiln.tensor.items import Item as Item
+from onnxkiln.base.items import Item as Item
 from onnxkiln.tensor.host import on_host as on_host
 from onnxkiln.tensor.lookup import (
     argsort,

@@ -10,13 +10,13 @@ from typing import NoReturn, TypeAlias
 from onnxkiln import dims
 from onnxkiln.base import limits
 from onnxkiln.base.dtypes import BOOL
+from onnxkiln.base.items import Item, leaves, mapped, shaped_like
 from onnxkiln.dims import Shape, Size, Symbol
 from onnxkiln.errors import OperandError, UnsupportedError
 from onnxkiln.ir.control import Check, Guard, If, Loop
 from onnxkiln.ir.graph import Fact, Node, Region, Value
 from onnxkiln.tensor import symbolic, trace
 from onnxkiln.tensor.core import Tensor, carried, constant, scalar
-from onnxkiln.tensor.items import Item, leaves, mapped, shaped_like
 from onnxkiln.tensor.shaping import full, reshape, stack
 from onnxkiln.tensor.trace import NeedsValue, Trace, require
 
@@ -170,7 +170,7 @@ def _unrolled_loop(
 
 def _empty_stacks(states: list[Item], step: Step) -> list[Tensor]:
     """With no iteration to look at, tracing one tells the shapes of the rows."""
-    tracer = trace.current() or Trace(fold_weights=False)
+    tracer = trace.current() or Trace()
     with tracer.region():
         params = (Tensor(Value(x.dtype, x.shape)) for x in leaves(states))
         _, _, row = step(tracer.fresh().dim, shaped_like(states, params))

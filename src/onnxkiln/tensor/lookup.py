@@ -53,8 +53,8 @@ def _bounded(index: Tensor, length: Size) -> Tensor:
     if node is not None and isinstance(node.prim, Broadcast) and trace.assume(dims.gt(index.size, 0)):
         return apply(node.prim, _bounded(Tensor(node.inputs[0]), length))  # check each index once
     index = cast(index, INT64)
-    if index.known is not None and index.known.size and index.known.min() >= 0:
-        _position(int(index.known.max()), length)
+    if (known := index.known) is not None and known.size and known.min() >= 0:
+        _position(int(known.max()), length)
         return index
     return apply(Bound(length), index)
 
@@ -135,7 +135,7 @@ def nonzero(mask: Tensor) -> Tensor:
     """The row-major positions of the elements that are true, as a vector whose length depends on data."""
     mask = reshape(cast(mask, BOOL), [mask.size])
     tracer = trace.current()
-    if mask.known is not None or tracer is None:
+    if mask.held.is_constant or tracer is None:
         return constant(np.flatnonzero(mask.numpy()), INT64)
     key = (NonZero, mask.value)
     if (node := tracer.recall(key)) is None:

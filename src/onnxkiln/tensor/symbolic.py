@@ -10,6 +10,7 @@ from onnxkiln import dims
 from onnxkiln.base import dtypes
 from onnxkiln.base.dtypes import BOOL, INT32, INT64, Array, DType
 from onnxkiln.dims import Atom, Call, Dim, Size
+from onnxkiln.ir import constants
 from onnxkiln.ir.control import FromSizes, Read
 from onnxkiln.ir.elementwise import Cast, Map, Reduce
 from onnxkiln.ir.graph import Prim, Value
@@ -74,8 +75,8 @@ def elements_of(value: Value) -> Array | None:
     """The elements as an array of `int`s and `Dim`s, if they are known as such."""
     if value.node is not None and isinstance(value.node.prim, FromSizes):
         return objects(value.node.prim.elements).reshape(tuple(map(int, value.shape)))
-    if value.data is not None and value.dtype in (BOOL, INT32, INT64) and value.data.size <= _MOST_ELEMENTS:
-        return value.data.astype(INT64).astype(object)
+    if value.is_constant and value.dtype in (BOOL, INT32, INT64) and value.size <= _MOST_ELEMENTS:
+        return constants.evaluate(value).astype(INT64).astype(object)
     return None
 
 
@@ -101,7 +102,7 @@ def _compute(prim: Prim, inputs: tuple[Value, ...], known: list[Array]) -> Array
     match prim:
         case View() | Concat() | Pad():
             return prim.compute(*known)
-        case Gather() if all(index.data is not None for index in inputs[1:]):
+        case Gather() if all(index.is_constant for index in inputs[1:]):
             return prim.compute(known[0], *(index.astype(INT64) for index in known[1:]))
         case Cast(dtype):
             return _elementwise(lambda a: dims.ne(a, 0), known) if dtype == BOOL else known[0]

@@ -11,16 +11,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnxkiln.base import limits
-from onnxkiln.base.dtypes import Array
-from onnxkiln.dims import Dim, Size, Symbol, product
+from onnxkiln.base import dtypes, limits
+from onnxkiln.base.dtypes import Array, DType
+from onnxkiln.dims import Dim, Shape, Size, Symbol
 from onnxkiln.errors import OnnxkilnError, OperandError
-from onnxkiln.ir.control import Check, Guard
+from onnxkiln.ir import constants
+from onnxkiln.ir.control import Check, Guard, filled
 from onnxkiln.ir.graph import Fact, Node, Prim, Region, Value, numbers
-from onnxkiln.ir.indexing import Reshape, Slice, Transpose, View
+from onnxkiln.ir.indexing import View
 
 SMALL = 1024
-"""Up to this many elements a constant is always folded, and equal constants are one value."""
+"""Up to this many elements a constant is computed at once, and equal constants are one value."""
 
 
 class NeedsValue(OnnxkilnError):
@@ -35,12 +36,16 @@ class NeedsValue(OnnxkilnError):
 class Trace:
     optimistic: bool = False
     """Whether to assume the usual case, under a guard: equal lengths do not broadcast, axes are not empty."""
-    fold_weights: bool = True
-    """Whether to compute on large constants, as compiling should and inference should not."""
     origin: str = ""
     _scopes: list[tuple[Region, dict[Hashable, Node]]] = field(default_factory=list)
-    _growth: int = 0
+    _lazy: dict[Hashable, Value] = field(default_factory=dict)
     _serial: Iterator[int] = field(default_factory=itertools.count)
+
+    @staticmethod
+    def extending(root: Region) -> Trace:
+        """For adding nodes to a graph: its fresh symbols differ from those that are there."""
+        names = (s.name for node in root.walk() for s in node.prim.defines if s.opaque)
+        return Trace(_serial=itertools.count(1 + max((int(name[1:]) for name in names), default=-1)))
 
     @contextmanager
     def region(self) -> Iterator[Region]:
@@ -78,22 +83,12 @@ class Trace:
             seen[key] = node
         return node
 
-    def folds(self, prim: Prim, inputs: Sequence[Value], size: int) -> bool:
-        if not prim.pure:
-            return False
-        if isinstance(prim, Reshape | Slice | Transpose):
-            return True
-        given = sum(int(value.size) for value in inputs)
-        if not self.fold_weights:
-            return max(size, given) <= 4 * SMALL
-        # Folding must not turn a few numbers into megabytes of weights, at once or by doubling.
-        if size <= SMALL or size > 2 * given:
-            return size <= SMALL
-        growth = max(size - max(int(value.size) for value in inputs), 0)
-        if self._growth + growth > limits.MOST_FOLDED_GROWTH:
-            return False
-        self._growth += growth
-        return True
+    def lazy(self, prim: Prim, inputs: Sequence[Value], dtype: DType, shape: Shape) -> Value:
+        """A constant that is not computed yet, so that later passes can see how it is made."""
+        key = (prim, *map(identity_of, inputs))
+        if key not in self._lazy:
+            self._lazy[key] = Value(dtype, shape, recipe=Node(prim, tuple(inputs), (), self.origin))
+        return self._lazy[key]
 
 
 _TRACE: ContextVar[Trace | None] = ContextVar("trace", default=None)
@@ -103,41 +98,8 @@ def current() -> Trace | None:
     return _TRACE.get()
 
 
-_DEFERRING: ContextVar[bool] = ContextVar("deferring", default=False)
-
-
-@dataclass(eq=False, slots=True)
-class _Deferred(Value):
-    """A large constant that has not been computed. Its `data` has the right shape, and takes no memory."""
-
-    recipe: tuple[Prim, tuple[Value, ...]] = field(kw_only=True, repr=False)
-
-
-@contextmanager
-def deferring_weights() -> Iterator[None]:
-    """Fold the same constants as ever, but compute a large one only if its `contents` are asked for."""
-    token = _DEFERRING.set(True)
-    try:
-        yield
-    finally:
-        _DEFERRING.reset(token)
-
-
 def contents(value: Value) -> Array | None:
-    if not isinstance(value, _Deferred):
-        return value.data
-    prim, inputs = value.recipe
-    with np.errstate(all="ignore"):
-        return np.asarray(prim.compute(*map(contents, inputs)), value.dtype)  # type: ignore[arg-type]
-
-
-def ingredients(value: Value) -> Iterator[Array]:
-    """A constant's contents, or while it is deferred, those of the constants that it is computed from."""
-    if isinstance(value, _Deferred):
-        for operand in value.recipe[1]:
-            yield from ingredients(operand)
-    elif value.data is not None:
-        yield value.data
+    return constants.evaluate(value) if value.is_constant else None
 
 
 def constant(array: Array) -> Value:
@@ -146,24 +108,31 @@ def constant(array: Array) -> Value:
 
 def apply(prim: Prim, *inputs: Value) -> Value:
     dtype, shape = prim.infer(*inputs)
-    trace = current()
-    arrays = [value.data for value in inputs if value.data is not None]
-    if trace is not None:
+    if (trace := current()) is not None:
         static = not any(isinstance(size, Dim) for size in shape)
         if static and 0 in shape:
             return constant(np.empty(numbers(shape), dtype))
-        known = static and len(arrays) == len(inputs) and not prim.symbols
-        if not (known and trace.folds(prim, inputs, int(product(shape)))):
+        size = math.prod(numbers(shape)) if static else None
+        if size is None or not _is_foldable(prim, inputs, size):
             key = (prim, *map(identity_of, inputs)) if prim.pure else None
             return (trace.recall(key) or trace.record(prim, inputs, [(dtype, shape)], key=key)).outputs[0]
-        if _DEFERRING.get():
-            blank = np.broadcast_to(np.zeros((), dtype), numbers(shape))
-            deferred = _Deferred(dtype, shape, blank, recipe=(prim, inputs))
-            return deferred if blank.size > 4 * SMALL else Value(dtype, shape, contents(deferred))
+        is_cheap = size <= SMALL and all(x.data is not None for x in inputs)
+        if not is_cheap and all(dtypes.is_numeric(x) for x in (dtype, *(x.dtype for x in inputs))):
+            return trace.lazy(prim, inputs, dtype, shape)
     if not isinstance(prim, View):
         limits.check_memory(math.prod(n for n in shape if isinstance(n, int)) * dtype.itemsize)
     with np.errstate(all="ignore"):
-        return constant(np.asarray(prim.compute(*arrays), dtype))
+        return constant(np.asarray(prim.compute(*map(constants.evaluate, inputs)), dtype))
+
+
+def _is_foldable(prim: Prim, inputs: Sequence[Value], size: int) -> bool:
+    """Whether the result counts as a constant. A few numbers must not turn into megabytes of weights."""
+    if not (prim.pure and all(x.is_constant for x in inputs)) or prim.symbols:
+        return False
+    given = [int(x.size) for x in inputs]
+    if size <= max(SMALL, *given, 0):
+        return True
+    return size <= min(2 * sum(given), limits.MOST_FOLDED_ELEMENTS)
 
 
 def identity_of(value: Value) -> Hashable:
@@ -186,11 +155,6 @@ def require(condition: Size | bool, message: str, *details: Size | Sequence[Size
         raise OperandError(filled(text, sizes))
     if trace.recall((Check, condition)) is None:
         trace.record(Check(condition, text, tuple(sizes)), (), key=(Check, condition))
-
-
-def filled(message: str, details: Sequence[Size]) -> str:
-    first, *pieces = message.split("{}", len(details))
-    return first + "".join(f"{detail}{piece}" for detail, piece in zip(details, pieces))
 
 
 def assume(condition: Size) -> bool:

@@ -6,6 +6,7 @@ from exporting.building import assert_refused, attempt, build
 from support import ENGINES, assert_same, by_onnxruntime, check, graph, ints, model, node, normal, port
 
 import onnxkiln
+from onnxkiln.base.specs import declared_spec
 from onnxkiln.compiler import tracing
 from onnxkiln.frontend.source import Source
 from onnxkiln.ir.elementwise import Map
@@ -84,8 +85,8 @@ def test_constant_divisors_and_lengths_need_no_kernel_to_check_them():
     nodes = [node("Div", "x many", "q"), node("Shape", "x", "n"), node("Div", "n n", "ones")]
     proto = model(nodes, {"x": ints(1)}, "q ones", {"many": np.arange(1, 5001)}, shapes={"x": ["n", 5000]})
     whole = Source.of(proto).graph
-    block = tracing.trace(whole, list(map(tracing.declared_spec, whole.inputs)), optimistic=True).region
-    assert [type(each.prim) for each in block.nodes if each.inputs] == [Map]
+    region = tracing.trace(whole, list(map(declared_spec, whole.inputs)), optimistic=True).region
+    assert [type(each.prim) for each in region.nodes if each.inputs] == [Map]
 
 
 def test_nan_casts_to_zero_and_infinity_saturates():

@@ -2,18 +2,19 @@ import json
 import os
 import resource
 import shutil
-import signal
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import onnx
 import pytest
 from support import assert_same, model, node, normal
 
 from onnxkiln import FallbackWarning, InferenceSession, ToolchainError
+from onnxkiln.base import cpu
 from onnxkiln.cli import main
-from onnxkiln.runtime.jit import cache
 
 FEEDS, W = {"x": normal(4, 30)}, normal(30, 20)
 PROTO = model([node("MatMul", "x w")], FEEDS, constants={"w": W})
@@ -52,7 +53,7 @@ def reads_the_model_in_a_new_process(folder):
 
 def test_a_hit_imports_no_onnx_and_damaged_libraries_are_built_again(folder):
     assert reads_the_model_in_a_new_process(folder)
-    for path in folder.glob("*.so"):
+    for path in [*folder.glob("*.so"), *folder.glob("*.entry")]:
         path.write_bytes(path.read_bytes()[:2000])
     assert reads_the_model_in_a_new_process(folder)
     assert not reads_the_model_in_a_new_process(folder)
@@ -61,16 +62,16 @@ def test_a_hit_imports_no_onnx_and_damaged_libraries_are_built_again(folder):
 def test_a_damaged_entry_is_replaced(folder):
     check_runs("native")
     for pattern, damage in [
-        ("*.json", lambda data: data[:20]),
-        ("*.json", lambda data: b"[]"),
-        ("*.json", lambda data: data.replace(b'"x"', b'"z"')),
+        ("*.entry", lambda data: data[:20]),
+        ("*.entry", lambda data: b""),
+        ("*.entry", lambda data: data.replace(b"x", b"z")),
         ("*.bin", lambda data: data[:20]),
         ("*.bin", lambda data: bytes(len(data))),
     ]:
-        (path,) = folder.glob(pattern)
-        path.write_bytes(damage(intact := path.read_bytes()))
+        for path in folder.glob(pattern):
+            path.write_bytes(damage(path.read_bytes()))
         check_runs("native")
-        assert path.read_bytes() == intact
+        assert not reads_the_model_in_a_new_process(folder)
 
 
 @pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
@@ -79,7 +80,7 @@ def test_another_compiler_gets_its_own_library(folder, monkeypatch, command):
     check_runs("native")
     monkeypatch.setenv("ONNXKILN_CC", command)
     check_runs("native")
-    assert len(list(folder.glob("*.json"))) == 2
+    assert len(list(folder.glob("*.bin"))) == 2
 
 
 @pytest.mark.parametrize(
@@ -88,17 +89,42 @@ def test_another_compiler_gets_its_own_library(folder, monkeypatch, command):
         ("ONNXKILN_CC", "{}/absent", "cannot find the C compiler"),
         ("ONNXKILN_CC", "false", "failed"),
         ("ONNXKILN_CC", '"gcc', "closing quotation"),
-        ("ONNXKILN_CACHE_DIR", "{}/file/cache", "ONNXKILN_CACHE_DIR"),
     ],
 )
-def test_only_native_needs_a_compiler_and_a_cache(tmp_path, monkeypatch, variable, value, message):
-    (tmp_path / "file").touch()
+def test_only_native_needs_a_compiler(tmp_path, monkeypatch, variable, value, message):
     monkeypatch.setenv(variable, value.format(tmp_path))
     check_runs("numpy")
     with pytest.warns(FallbackWarning):
         assert message in check_runs("auto").explain()
     with pytest.raises(ToolchainError, match=message):
         check_runs("native")
+
+
+def test_a_compilers_error_on_the_generated_code_is_a_bug_and_no_reason_to_fall_back(folder, monkeypatch):
+    monkeypatch.setenv("ONNXKILN_CC", "gcc -Dpitch=pitch+")
+    with pytest.raises(ToolchainError, match="bug in onnxkiln"):
+        InferenceSession("model.onnx", engine="auto")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("lost", ["cache", "temporary folder", "files in memory"])
+def test_a_session_stays_native_without_one_of_the_places_for_its_code(folder, tmp_path, monkeypatch, lost):
+    session = check_runs("auto")
+    (tmp_path / "file").touch()
+    if lost == "cache":
+        monkeypatch.setenv("ONNXKILN_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    elif lost == "temporary folder":
+        monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "file"))
+    else:
+        monkeypatch.delattr(os, "memfd_create")
+    assert_same(session.run(["x", "y"], FEEDS), [FEEDS["x"], FEEDS["x"] @ W], atol=1e-5)
+    assert session.explain() == check_runs("auto").explain() == "native: every node runs as compiled C"
+
+
+def test_no_code_is_run_from_the_cache_folder(folder):
+    """So it may be mounted `noexec`."""
+    sessions = [check_runs("native"), check_runs("native")]
+    assert sessions and str(folder) not in Path("/proc/self/maps").read_text()
 
 
 def started(folder, **options):
@@ -116,15 +142,12 @@ def test_several_processes_compile_one_model_at_once(folder):
     start = started(folder)
     totals = [float(process.communicate()[0].split()[1]) for process in [start() for _ in range(3)]]
     assert totals == pytest.approx([4 * W.sum()] * 3, abs=1e-3)
-    assert len(list(folder.glob("*.json"))) == 1
+    assert len(list(folder.glob("*.bin"))) == 1
 
 
-def test_a_kill_while_compiling_leaves_nothing_that_lasts(folder):
-    with started(folder, start_new_session=True)() as process:
-        while not list(folder.glob("scratch-*/*.c")):
-            assert process.poll() is None
-            time.sleep(0.002)
-        os.killpg(process.pid, signal.SIGKILL)
+def test_a_scratch_folder_that_a_killed_process_left_is_removed_in_time(folder):
+    (folder / "scratch-abcd1234").mkdir(parents=True)
+    (folder / "scratch-abcd1234" / "half.bin").write_bytes(b"half")
     aged(folder, 10**6)
     check_runs("native")
     assert not list(folder.glob("scratch-*"))
@@ -140,7 +163,7 @@ def test_a_full_disk_is_an_error_that_passes(folder):
 
 def test_another_cpu_gets_its_own_library(folder, monkeypatch):
     check_runs("native")
-    monkeypatch.setattr(cache, "cpu_identity", lambda: "another")
+    monkeypatch.setattr(cpu, "identity", lambda: "another")
     check_runs("native")
     assert len(list(folder.glob("*.bin"))) == 2
 
@@ -181,5 +204,7 @@ def test_nothing_is_loaded_from_a_folder_that_others_can_write_to(folder):
     (private,) = folder.iterdir()
     assert private.stat().st_mode & 0o777 == 0o700
     private.chmod(0o777)
-    with pytest.raises(ToolchainError, match="others can write"):
-        check_runs("native")
+    for path in private.iterdir():
+        path.write_bytes(b"planted")
+    check_runs("native")
+    assert {path.read_bytes() for path in private.iterdir()} == {b"planted"}

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -87,20 +88,28 @@ def test_the_tools_leave_no_file_either(written, tmp_path):
 
 
 def test_a_kill_while_compiling_leaves_no_source(written):
+    def holding_the_scale():
+        found = []
+        for path in written():
+            with suppress(FileNotFoundError):
+                contents = path.read_bytes()
+                found += [path] if str(SCALE).encode() in contents or SCALE.tobytes() in contents else []
+        return found
+
     script = "import sys, onnxkiln; onnxkiln.InferenceSession(sys.stdin.buffer.read())"
     with subprocess.Popen(
         [sys.executable, "-c", script], stdin=subprocess.PIPE, start_new_session=True
     ) as process:
         process.stdin.write(secret().SerializeToString())
         process.stdin.close()
-        while not written():
+        while not holding_the_scale():
             assert process.poll() is None
             time.sleep(0.002)
         os.killpg(process.pid, signal.SIGKILL)
     deadline = time.monotonic() + 30
-    while written() and time.monotonic() < deadline:
+    while holding_the_scale() and time.monotonic() < deadline:
         time.sleep(0.05)
-    assert written() == []
+    assert holding_the_scale() == []
 
 
 @pytest.mark.parametrize("private", [None, "m.onnx", "w.bin", "."])
@@ -117,4 +126,4 @@ def test_the_cache_is_readable_by_others_only_if_the_model_is(written, private):
     finally:
         os.umask(before)
     readable = {path.suffix: bool(path.stat().st_mode & 0o077) for path in written() if path.stat().st_size}
-    assert readable == dict.fromkeys([".bin", ".c", ".json", ".so", ".sum"], private is None)
+    assert readable == dict.fromkeys([".bin", ".c", ".entry", ".so", ".sum"], private is None)

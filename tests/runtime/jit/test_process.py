@@ -83,9 +83,8 @@ def test_sessions_leak_nothing(tmp_path, count, width):
 def test_a_library_is_unloaded_with_its_last_session():
     def libraries():
         gc.collect()
-        return {
-            line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines() if "/cache" in line
-        }
+        lines = Path("/proc/self/maps").read_text().splitlines()
+        return {line.split()[4] for line in lines if "memfd:onnxkiln" in line}  # by their inodes
 
     onnxkiln.InferenceSession(model([node("Neg", "x")], FEEDS))
     before, proto = libraries(), model([node("Softsign", "x", "h"), node("Atan", "h")], FEEDS)

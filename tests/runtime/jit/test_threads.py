@@ -81,7 +81,7 @@ def test_a_second_thread_that_loads_the_bridge_leaves_the_pool_alone():
 
     def claim():
         before = bits(session), sorted(os.listdir("/proc/self/task"))
-        library._bridge.__wrapped__()  # as a thread does that found it not cached yet
+        library._start_bridge()  # as a thread does that found it not started yet
         return (bits(session), sorted(os.listdir("/proc/self/task"))) == before
 
     assert holds_in_a_fork(claim)

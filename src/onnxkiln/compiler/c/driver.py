@@ -1,31 +1,30 @@
 """A program's steps as one C function: it works out sizes, checks them, and calls the kernels."""
 
-from __future__ import annotations
-
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
-from typing import TYPE_CHECKING
 
 from onnxkiln import dims
+from onnxkiln.base.dtypes import UINT8
 from onnxkiln.compiler.buffers import Buffer
-from onnxkiln.compiler.c.function import Site, call_text
+from onnxkiln.compiler.c.definitions import Call, Caller, Definitions
+from onnxkiln.compiler.c.function import call_text
+from onnxkiln.compiler.c.tiles import tile_loop_call
 from onnxkiln.compiler.c.writer import Writer, c_type, integer, string
+from onnxkiln.compiler.kernels import Pointer
 from onnxkiln.compiler.plan import memory
 from onnxkiln.compiler.program import (
     CONTEXT,
     THREADS,
     Alias,
+    Allocate,
     Assign,
     Branch,
     Copy,
     Draw,
     Fetch,
-    Gemm,
-    Nest,
-    Pointer,
-    Pool,
+    Launch,
     Program,
     Repeat,
     Routine,
@@ -34,31 +33,32 @@ from onnxkiln.compiler.program import (
     Verify,
     all_steps,
 )
-from onnxkiln.dims import Atom, Call, Size, Symbol
-from onnxkiln.ir.control import Guard
-
-if TYPE_CHECKING:
-    from onnxkiln.compiler.c.module import Module
+from onnxkiln.dims import Atom, Size, Symbol
+from onnxkiln.ir.control import Check, Guard
 
 SIGNATURE = "(kiln_context *context, const kiln_tensor *in, kiln_tensor *out, size_t *workspace_size)"
 _HOLE = "\x01"
+_LONGEST_SUM = 16
+"""The terms of one expression. C compilers limit how deep calls may nest."""
 
 
 class Driver:
     """With `workspace_size` given, the function stops once it has the outputs' shapes and that size."""
 
-    def __init__(self, program: Program, module: Module) -> None:
-        self._program, self._module = program, module
-        self._out = Writer(1)
+    def __init__(self, program: Program, definitions: Definitions) -> None:
+        self._program, self._definitions = program, definitions
+        self._arena, self._out = program.arena, Writer(1)
         self._sizes: ChainMap[object, str] = ChainMap()
         self._symbols: dict[Symbol, str] = {THREADS: "kiln_max(context->threads, 1)"}
         self._pointers: dict[Buffer, str] = {CONTEXT: "context"}
         self._declarations = Writer(1)
+        # One array of each kind serves all steps, so that the stack does not grow with the model.
+        self._most_args = self._most_numbers = 1
 
     def body(self) -> str:
         self._bind_inputs()
         steps = self._program.steps
-        start = steps.index(self._program.arena)
+        start = next(position for position, step in enumerate(steps) if step is self._arena)
         self._steps(steps[:start])
         self._enter()
         with self._slices():
@@ -69,6 +69,8 @@ class Driver:
                 for axis, length in enumerate(shape):
                     self._out.line(f"out[{position}].shape[{axis}] = {self._size(length)};")
         self._out.line("return KILN_OK;")
+        self._declarations.line(f"kiln_arg arg[{self._most_args}];")
+        self._declarations.line(f"int64_t numbers[{self._most_numbers}];")
         return f"{self._declarations}{self._out}"
 
     def _bind_inputs(self) -> None:
@@ -79,13 +81,11 @@ class Driver:
             self._pointers[buffer] = f"in[{position}].data"
             for axis, length in enumerate(shape):
                 given, symbol = f"in[{position}].shape[{axis}]", dims.lone_atom(length)
-                wrong = f"axis {axis} of input {position} has length {_HOLE}"
+                refusal = f"return kiln_bad_length(context, {position}, {axis}, {given}"
                 if isinstance(length, int):
-                    self._fail_if(
-                        f"{given} != {length}", "KILN_BAD_ARGUMENT", f"{wrong}; expected {length}", given
-                    )
+                    self._out.line(f"if ({given} != {length}) {refusal}, {length});")
                 elif isinstance(symbol, Symbol) and symbol not in fetched:
-                    self._fail_if(f"{given} < 0", "KILN_BAD_ARGUMENT", wrong, given)
+                    self._out.line(f"if ({given} < 0) {refusal}, -1);")
                     if symbol in self._symbols:
                         self._out.line(f"if ({given} != {self._symbols[symbol]}) return KILN_GUARD_FAILED;")
                         continue
@@ -93,10 +93,10 @@ class Driver:
                     if symbol.low:
                         self._out.line(f"if ({given} < {symbol.low}) return KILN_GUARD_FAILED;")
 
-    def _fail_if(self, condition: str, status: str, message: str, *details: str) -> None:
-        numbers = f"(const int64_t[]){{{', '.join(details)}}}" if details else "NULL"
-        failure = f"return kiln_fail(context, {status}, {string(message)}, {numbers});"
-        self._out.line(f"if ({condition}) {failure}" if condition else failure)
+    def _fill_numbers(self, texts: Sequence[str]) -> None:
+        self._most_numbers = max(self._most_numbers, len(texts))
+        if texts:
+            self._out.line(", ".join(f"numbers[{i}] = {text}" for i, text in enumerate(texts)) + ";")
 
     @contextmanager
     def _scope(self, head: str) -> Iterator[None]:
@@ -112,11 +112,10 @@ class Driver:
     def _step(self, step: Step) -> None:
         out, size = self._out, self._size
         match step:
-            case Nest() | Gemm() | TileLoop():
-                self._call(self._module.kernel(step), timed=not isinstance(step, TileLoop))
-            case Routine():
-                self._module.include(step.header)
-                self._call(step)
+            case Launch() | Routine():
+                self._call(self._definitions.call_for(step))
+            case TileLoop():
+                self._call(tile_loop_call(step, self._definitions), timed=False)
             case Fetch(symbols, source):
                 for offset, symbol in enumerate(symbols):
                     out.line(f"{self._symbol(symbol)} = ({self._pointer(source, typed=True)})[{offset}];")
@@ -129,11 +128,12 @@ class Driver:
                     out.line(f"{self._symbol(symbol)} = {name};")
             case Verify(Guard(condition), _):
                 out.line(f"if (!{size(condition)}) return KILN_GUARD_FAILED;")
-            case Verify(check, origin) if not isinstance(check, Guard):
-                text = check.message.replace(_HOLE, "?").replace("{}", _HOLE, len(check.details))
-                with self._scope(f"if (KILN_RARELY(!{size(check.condition)}))"):
-                    message = f"{origin.replace(_HOLE, '?')}: {text}"
-                    self._fail_if("", "KILN_BAD_OPERAND", message, *map(size, check.details))
+            case Verify(Check(condition, message, details), origin):
+                text = message.replace(_HOLE, "?").replace("{}", _HOLE, len(details))
+                text = string(f"{origin.replace(_HOLE, '?')}: {text}")
+                with self._scope(f"if (KILN_RARELY(!{size(condition)}))"):
+                    self._fill_numbers([size(detail) for detail in details])
+                    out.line(f"return kiln_fail(context, KILN_BAD_OPERAND, {text}, numbers);")
             case Copy(target, source, count):
                 width = target.buffer.dtype.itemsize
                 if target.buffer.kind == "growing":
@@ -153,20 +153,26 @@ class Driver:
                 with self._scope(f"for ({i} = 0; {self._symbol(going)}{bound}; {i}++)"):
                     out.line("KILN_TRY(kiln_poll(context));")
                     self._steps(body)
-            case Pool():
-                self._pool(step)
+            case Allocate():
+                self._allocate(step)
+            case _:
+                raise AssertionError(f"{type(step).__name__} has not been scheduled")
 
-    def _call(self, routine: Routine, *, timed: bool = True) -> None:
-        self._out.line(self._module.call(routine, Site(self._pointer, self._size, "1" if timed else None)))
+    def _call(self, call: Call, *, timed: bool = True) -> None:
+        self._most_args = max(self._most_args, len(call.args))
+        caller = Caller(self._out, "arg", self._pointer, self._size, "1" if timed else None)
+        self._definitions.print_call(call, caller)
 
-    def _pool(self, pool: Pool) -> None:
-        (*offsets, total), base = memory.offsets(pool), "arena"
-        if pool.slots and pool is not self._program.arena:
-            base = self._reserve(Buffer("growing", pool.slots[0].buffers[0].dtype), total, 0)
-        for slot, offset in zip(pool.slots, offsets):
+    def _allocate(self, step: Allocate) -> None:
+        start = "arena"
+        if step.slots and step is not self._arena:
+            start = self._reserve(Buffer("growing", UINT8), memory.allocation_size(step), 0)
+        for slot in step.slots:
             name = self._variable(slot.buffers[0])
-            self._out.line(f"{name} = {base} + {self._size(offset)};")
+            self._out.line(f"{name} = {start};")
             self._pointers.update(dict.fromkeys(slot.buffers, name))
+            if slot is not step.slots[-1]:
+                start = f"{name} + {self._size(slot.nbytes)}"
 
     def _enter(self) -> None:
         """The end of planning, and the start of the run."""
@@ -174,11 +180,11 @@ class Driver:
         for position, (buffer, shape) in enumerate(self._program.outputs):
             planned = buffer.kind == "output"
             lengths = [self._size(length) if planned else "-1" for length in shape]
-            array = f"(const int64_t[]){{{', '.join(lengths) or 0}}}"
             if planned:
                 self._pointers[buffer] = f"out[{position}].data"
             size = self._size(buffer.nbytes) if planned else "0"
-            args = f"&out[{position}], {len(shape)}, {array}, {size}, !workspace_size"
+            self._fill_numbers(lengths)
+            args = f"&out[{position}], {len(shape)}, numbers, {size}, !workspace_size"
             out.line(f"KILN_TRY(kiln_output(context, {args}));")
         out.line(f"if (workspace_size) return kiln_planned(context, workspace_size, {nbytes});")
         out.line("char *arena = NULL;")
@@ -187,10 +193,10 @@ class Driver:
     @contextmanager
     def _slices(self) -> Iterator[None]:
         """Inside, the batch's symbol and the ports that have it stand for one slice."""
-        if self._program.batch is None:
+        batch, length = self._program.batch, self._program.longest_slice
+        if batch is None or length is None:
             yield
             return
-        batch, length = self._program.batch
         out, name = self._out, self._symbol(batch)
         out.line(f"const int64_t items = {name}, slice = {self._size(length)};")
         with out.braces("for (int64_t item = 0; item < items; item += slice)"):
@@ -206,9 +212,9 @@ class Driver:
 
     def _reserve(self, buffer: Buffer, nbytes: Size, kept: Size) -> str:
         name = self._variable(buffer)
-        block = self._module.heap_block(buffer)
+        sizes = f"{self._size(nbytes)}, {self._size(kept)}"
         self._out.line(
-            f"KILN_TRY(kiln_reserve(context, {block}, &{name}, {self._size(nbytes)}, {self._size(kept)}));"
+            f"KILN_TRY(kiln_reserve(context, {self._definitions.allocation(buffer)}, &{name}, {sizes}));"
         )
         return name
 
@@ -220,14 +226,13 @@ class Driver:
 
     def _pointer(self, pointer: Pointer, *, typed: bool = False) -> str:
         buffer = pointer.buffer
-        name = (
-            self._variable(buffer)
-            if buffer.data is None
-            else f"KILN_WEIGHTS({self._module.weight(buffer.data)})"
-        )
-        if typed or pointer.offset != 0:
-            return f"({c_type(buffer.dtype)} *){name} + {self._size(pointer.offset)}"
-        return name
+        if buffer.constant is None:
+            text = self._variable(buffer)
+        else:
+            text = f"KILN_WEIGHT({self._definitions.weight(buffer.constant)})"
+        if pointer.offset != 0:
+            text = f"kiln_offset({text}, {self._size(pointer.offset * buffer.dtype.itemsize)})"
+        return f"({c_type(buffer.dtype)} *){text}" if typed else text
 
     def _symbol(self, symbol: Symbol) -> str:
         if symbol not in self._symbols:
@@ -242,18 +247,27 @@ class Driver:
         if (atom := dims.lone_atom(size)) is not None:
             return self._atom(atom)
         if size not in self._sizes:
-            terms = (
-                reduce("kiln_times({}, {})".format, [*map(self._atom, m), *[integer(c)] * (c != 1 or not m)])
-                for m, c in dims.terms_of(size)
-            )
-            self._sizes[size] = self._out.define("int64_t", reduce("kiln_plus({}, {})".format, terms), "n")
+            terms = [self._term(monomial, coefficient) for monomial, coefficient in dims.terms_of(size)]
+            while True:
+                name = self._out.define(
+                    "int64_t", reduce("kiln_plus({}, {})".format, terms[:_LONGEST_SUM]), "n"
+                )
+                if len(terms := [name, *terms[_LONGEST_SUM:]]) == 1:
+                    break
+            self._sizes[size] = name
         return self._sizes[size]
+
+    def _term(self, atoms: Sequence[Atom], coefficient: int) -> str:
+        factors = [self._atom(atom) for atom in atoms]
+        if coefficient != 1 or not factors:
+            factors.append(integer(coefficient))
+        return reduce("kiln_times({}, {})".format, factors)
 
     def _atom(self, atom: Atom) -> str:
         if isinstance(atom, Symbol):
             return self._symbol(atom)
         if atom not in self._sizes:
-            assert isinstance(atom, Call)
+            assert isinstance(atom, dims.Call)
             text = call_text(atom.function, [self._size(arg) for arg in atom.args])
             self._sizes[atom] = self._out.define("int64_t", text, "n")
         return self._sizes[atom]

@@ -25,14 +25,16 @@ from onnxkiln.compiler.expr import (
     Reduction,
     Store,
     Together,
-    substituted,
+    VectorLoop,
+    is_high_latency,
+    substitute,
 )
-from onnxkiln.compiler.indices import Local, typical
-from onnxkiln.compiler.kernel.loops import is_high_latency
+from onnxkiln.compiler.indices import Local
 from onnxkiln.compiler.target import Target
 from onnxkiln.dims import Size, Symbol
 
-_ABREAST = 4
+_MOST_IN_A_CALL = 4
+"""The vectors that one of the `_each` functions of `kiln_math.h` takes."""
 
 
 @dataclass(frozen=True)
@@ -57,12 +59,6 @@ class Lanes:
     def is_run(self, element: Element) -> bool:
         gathered = any(self.lane in arg.symbols for arg in element.args)
         return not gathered and self.lane not in dims.symbols_of(element.address - self.lane.dim)
-
-
-def vector_type(body: Expr, loop: Local) -> DType | None:
-    """The type that sets the number of lanes: the widest float among what varies along the loop."""
-    reals = {e.dtype for e in body.walk() if loop in e.symbols and operations.is_real(e.dtype)}
-    return max(reals, key=lambda dtype: dtype.itemsize, default=None)
 
 
 class Emitter:
@@ -118,21 +114,24 @@ class Emitter:
         start: Size,
         stop: Size,
         body: Expr,
-        dtype: DType,
+        vector: VectorLoop,
         each: Callable[[Sequence[Expr]], object],
     ) -> None:
         """`start` is a multiple of the number of lanes, and so is `stop` unless it is the loop's end."""
+        dtype, interleave = vector.dtype, vector.interleave
         out, size, width = self._out, self._function.size, self._target.lanes(dtype)
         step, lane = Local(f"{loop.name}v", dims.ceil_div(loop.extent, width)), Local("lane", width)
-        first, last, abreast = start // width, stop // width, _abreast(body, loop, width)
-        body = substituted(body, {loop: width * step.dim + lane.dim})
+        first, last = start // width, stop // width
+        body = substitute(body, {loop: width * step.dim + lane.dim})
         self.hoist(body, (step, lane))
         self._lanes = Lanes(dtype, lane, None)
-        if abreast > 1:
-            more = f"{step} + {abreast} <= {size(last)}"
-            with self.scope(out.braces(f"for (int64_t {step} = {size(first)}; {more}; {step} += {abreast})")):
-                each([substituted(body, {step: step.dim + offset}) for offset in range(abreast)])
-            first = last - (last - first) % abreast
+        if interleave > 1:
+            more = f"{step} + {interleave} <= {size(last)}"
+            with self.scope(
+                out.braces(f"for (int64_t {step} = {size(first)}; {more}; {step} += {interleave})")
+            ):
+                each([substitute(body, {step: step.dim + offset}) for offset in range(interleave)])
+            first = last - (last - first) % interleave
         if first != last:
             with self.scope(out.loop(step.name, size(first), size(last))):
                 each([body])
@@ -167,16 +166,16 @@ class Emitter:
             case Together():
                 return [self.scalar(store) for store in expr.args][-1]
             case Store(dtype, (_, value), combiner):
-                name, place = self.scalar(value), self._place(expr.target, expr.target.address, writes=True)
+                name, place = self.scalar(value), self._place(expr.target, expr.target.address)
                 combined = combiner and operations.on_scalars(combiner, [place, name], dtype, dtype)
                 self._out.line(f"{place} = {combined or name};")
                 return name
         return self._out.define(c_type(expr.dtype), text)
 
-    def _place(self, element: Element, address: Size, *, writes: bool = False) -> str:
+    def _place(self, element: Element, address: Size) -> str:
         found = zip(element.looked_up, element.args)
         address = dims.substitute(address, {at: Local(self.scalar(i), at.extent).dim for at, i in found})
-        return f"{self._function.pointer(element.buffer, writes=writes)}[{self._function.size(address)}]"
+        return f"{self._function.pointer(element.buffer)}[{self._function.size(address)}]"
 
     def _varies(self, expr: Expr) -> bool:
         return self._lanes is not None and not self._in_lane and self._lanes.lane in expr.symbols
@@ -213,8 +212,8 @@ class Emitter:
                     for args in zip(*(expr.args for expr in fresh)):
                         self.vectors(args)
                     if op in operations.OWN_FUNCTIONS.get(dtype, ()):
-                        for start in range(0, len(fresh), _ABREAST):
-                            self._call_on_each(lanes, op, fresh[start : start + _ABREAST])
+                        for start in range(0, len(fresh), _MOST_IN_A_CALL):
+                            self._call_on_each(lanes, op, fresh[start : start + _MOST_IN_A_CALL])
                 case Reduction():
                     self._vectors.update(zip(fresh, self._vector_reductions(fresh)))
         return [self.vector(expr) for expr in exprs]
@@ -225,22 +224,15 @@ class Emitter:
         self._out.line(f"{lanes.function(f'{op}_each')}({name}, {len(calls)});")
         self._vectors.update({call: f"{name}[{i}]" for i, call in enumerate(calls)})
 
-    def _vector_reductions(self, reductions: Sequence[Expr]) -> list[str]:
-        totals = [
-            Total(self._out, reduction, in_vectors=True)
-            for reduction in reductions
-            if isinstance(reduction, Reduction)
-        ]
+    def _vector_reductions(self, exprs: Sequence[Expr]) -> list[str]:
+        totals = [Total(self._out, expr, in_vectors=True) for expr in exprs if isinstance(expr, Reduction)]
 
         def add() -> None:
             for total in totals:
                 self._accumulate(total, total.reduction.args)
 
-        self.loops(
-            totals[0].reduction.loops,
-            Together(reductions[0].dtype, tuple(f.args[0] for f in reductions)),
-            add,
-        )
+        terms = Together(exprs[0].dtype, tuple(expr.args[0] for expr in exprs))
+        self.loops(totals[0].reduction.loops, terms, add)
         return [total.finish() for total in totals]
 
     def vector(self, expr: Expr) -> str:
@@ -278,7 +270,7 @@ class Emitter:
         return self._out.define(kind, text)
 
     def _access(self, action: str, element: Element, lanes: Lanes, *value: str) -> str:
-        first = "&" + self._place(element, element.address - lanes.lane.dim, writes=bool(value))
+        first = "&" + self._place(element, element.address - lanes.lane.dim)
         args = [first, *value, *filter(None, [lanes.count])]
         function = operations.vector_function(action + "_part" * bool(lanes.count), element.dtype)
         return f"{function}({', '.join(args)})"
@@ -314,30 +306,19 @@ class Emitter:
                 self.scalar(arg)
 
     def _scalar_reduction(self, reduction: Reduction) -> str:
-        (body,), inner = reduction.args, reduction.loops[-1]
-        free = (
-            self._lanes is None
-            and operations.is_real(reduction.dtype)
-            and vector_type(body, inner) == reduction.dtype
-        )
-        if not (free and scatteredness(body, inner) < 1 and typical(inner.extent) >= 4):
-            lanes, in_lane = self._lanes, self._in_lane
-            self._in_lane = lanes is not None  # a reduction among vectors stays scalar throughout
+        (body,), loops, vector = reduction.args, reduction.loops, reduction.vector
+        if vector is None or self._lanes is not None:
+            in_lane = self._in_lane
+            self._in_lane = self._lanes is not None  # a reduction among vectors stays scalar throughout
             total = Total(self._out, reduction, in_vectors=False)
-            self.loops(reduction.loops, body, lambda: self._accumulate(total, [body]))
+            self.loops(loops, body, lambda: self._accumulate(total, [body]))
             self._in_lane = in_lane
             return total.finish()
-        total = Total(self._out, reduction, in_vectors=True)
+        total, inner = Total(self._out, reduction, in_vectors=True), loops[-1]
         add = partial(self._accumulate, total, masked=True)
-        self.loops(
-            reduction.loops,
-            body,
-            lambda: self.vector_loop(inner, 0, inner.extent, body, reduction.dtype, add),
-            1,
-        )
-        return self._out.define(
-            c_type(reduction.dtype), f"kiln_fold_{reduction.op}_v{suffix(reduction.dtype)}({total.finish()})"
-        )
+        self.loops(loops, body, lambda: self.vector_loop(inner, 0, inner.extent, body, vector, add), 1)
+        across_lanes = f"kiln_reduce_{reduction.op}_v{suffix(reduction.dtype)}({total.finish()})"
+        return self._out.define(c_type(reduction.dtype), across_lanes)
 
     def _accumulate(self, total: Total, terms: Sequence[Expr], *, masked: bool = False) -> None:
         lanes, term = self._lanes, terms[0]
@@ -350,35 +331,3 @@ class Emitter:
             total.add_product(*map(self.vector, term.args))
         else:
             total.add(self.vectors(terms))
-
-
-def _abreast(body: Expr, loop: Local, width: int) -> int:
-    """How many vectors to work on at once. Short chains overlap by themselves, and need no more code."""
-    count, most = loop.extent // width, _ABREAST
-    if isinstance(body, Together):
-        most = 2 * _ABREAST // len(body.args) if any(isinstance(e, Reduction) for e in body.walk()) else 1
-    chained = any(is_high_latency(expr) for expr in body.walk() if loop in expr.symbols)
-    if isinstance(count, dims.Dim):
-        return max(most, 1) if chained else 1
-    is_long_reduction = count >= 16 and not isinstance(body, Store | Together)
-    if not (chained or is_long_reduction):
-        return 1
-    return next((n for n in range(most, 1, -1) if count % n == 0 < count), max(min(count, most), 1))
-
-
-def scatteredness(body: Expr, loop: Local) -> float:
-    """The share of a loop's reads that are no run of memory, with those inside reductions counted most."""
-    weights: dict[Element, int] = {}
-    for expr in body.walk():
-        for element in expr.walk() if isinstance(expr, Reduction) else [expr]:
-            if isinstance(element, Element) and loop in element.symbols:
-                repeats = (
-                    typical(dims.product(inner.extent for inner in expr.binds)) if expr is not element else 1
-                )
-                weights[element] = weights.get(element, 0) + repeats
-    scattered = (
-        weight
-        for element, weight in weights.items()
-        if dims.substitute(element.address, {loop: 1}) - dims.substitute(element.address, {loop: 0}) != 1
-    )
-    return sum(scattered) / max(sum(weights.values()), 1)

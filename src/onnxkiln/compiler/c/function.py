@@ -1,14 +1,12 @@
 """A kernel as a C function: its parameters, and the sizes and addresses inside it."""
 
-from collections.abc import Callable
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from operator import attrgetter
 
 from onnxkiln import dims
 from onnxkiln.compiler.buffers import Buffer
 from onnxkiln.compiler.c.writer import Writer, c_type, integer
-from onnxkiln.compiler.indices import Local
-from onnxkiln.compiler.program import Pointer
+from onnxkiln.compiler.indices import Local, unravel
 from onnxkiln.dims import Atom, Call, Size
 
 
@@ -29,21 +27,23 @@ def call_text(function: str, args: list[str]) -> str:
 
 @dataclass
 class Function:
-    """Parameters are named in order of use, so kernels that differ only in their operands read the same."""
+    """Its sizes are named in order of use, so kernels that differ only in their symbols read the same."""
 
+    parameters: Sequence[Buffer]
+    written: Collection[Buffer]
     out: Writer = field(default_factory=lambda: Writer(1))
-    _buffers: dict[Buffer, str] = field(default_factory=dict)
     _atoms: dict[Atom, str] = field(default_factory=dict)
-    _written: set[Buffer] = field(default_factory=set)
+    _texts: dict[Size, str] = field(default_factory=dict)
 
-    def pointer(self, buffer: Buffer, *, writes: bool = False) -> str:
-        if buffer.kind == "local":
-            return "sums"
-        if writes:
-            self._written.add(buffer)
-        return self._buffers.setdefault(buffer, f"p{len(self._buffers)}")
+    def pointer(self, buffer: Buffer) -> str:
+        return "sums" if buffer.kind == "stack" else f"p{self.parameters.index(buffer)}"
 
     def size(self, size: Size) -> str:
+        if size not in self._texts:
+            self._texts[size] = self._polynomial(size)
+        return self._texts[size]
+
+    def _polynomial(self, size: Size) -> str:
         text = ""
         for monomial, coefficient in dims.terms_of(size):
             factors = [
@@ -65,44 +65,24 @@ class Function:
             return f"kiln_{kind}{'_by_constant' * isinstance(atom.args[1], int)}({args[0]}, {args[1]})"
         return call_text(atom.function, args)
 
+    def decode_task(self, loops: Sequence[Local]) -> None:
+        """Give the loops' variables their values for the current `task`."""
+        extents = [loop.extent for loop in loops]
+        for loop, position in zip(loops, unravel(Local("task", dims.product(extents)).dim, extents)):
+            self.out.line(f"const int64_t {loop.name} = {self.size(position)};")
+
     @property
-    def args(self) -> tuple[Pointer | Size, ...]:
-        return (*map(Pointer, self._buffers), *(atom.dim for atom in self._atoms))
+    def sizes(self) -> tuple[Size, ...]:
+        """The arguments that follow the pointers."""
+        return tuple(atom.dim for atom in self._atoms)
 
     @property
     def body(self) -> str:
         head = Writer(1)
-        for position, (buffer, name) in enumerate(self._buffers.items()):
-            qualifier = "" if buffer in self._written else "const "
-            head.line(f"{qualifier}{c_type(buffer.dtype)} *restrict {name} = arg[{position}].p;")
+        for position, buffer in enumerate(self.parameters):
+            qualifier = "" if buffer in self.written else "const "
+            head.line(f"{qualifier}{c_type(buffer.dtype)} *restrict p{position} = arg[{position}].p;")
         if self._atoms:
-            sizes = enumerate(self._atoms.values(), len(self._buffers))
-            head.line(
-                f"const int64_t {', '.join(f'{name} = arg[{position}].i' for position, name in sizes)};"
-            )
+            sizes = enumerate(self._atoms.values(), len(self.parameters))
+            head.line(f"const int64_t {', '.join(f'{name} = arg[{at}].i' for at, name in sizes)};")
         return f"{head}{self.out}"
-
-
-@dataclass(frozen=True)
-class Rendered:
-    """A kernel's text, and how to call it."""
-
-    function: Function
-    purpose: str
-    """What its name is made from."""
-    summary: str
-    tasks: Size
-    cycles: Size
-    flops: Size
-
-
-@dataclass(frozen=True)
-class Site:
-    """A place that kernels are called from: how it spells their arguments, and how a profile counts them."""
-
-    pointer: Callable[[Pointer], str]
-    size: Callable[[Size], str]
-    copies: str | None = "1"
-    """A C expression for the calls that this one is timed for; None if it is not timed."""
-    elements: Callable[[Buffer], Size] = attrgetter("count")
-    """How much of a buffer one call can reach."""

@@ -1,6 +1,5 @@
 """The running result of a reduction, in C."""
 
-from onnxkiln import dims
 from onnxkiln.base.dtypes import suffix
 from onnxkiln.compiler.c import operations
 from onnxkiln.compiler.c.writer import Writer, c_type, literal
@@ -18,9 +17,7 @@ class Total:
             kind, self.identity = f"kiln_v{suffix(dtype)}", f"kiln_splat_v{suffix(dtype)}({self.identity})"
         self._kind = kind
         out.line(f"{kind} {self._name} = {self.identity};")
-        terms = dims.bounds(dims.product(loop.extent for loop in reduction.loops))[1]
-        self._is_long = reduction.op == "add" and scalars.is_long_sum(dtype, terms)
-        if self._is_long:
+        if self.reduction.in_blocks:
             out.line(f"{kind} {self._name}_aside = {self.identity};")
             out.line(f"int {self._name}_terms = 0;")
 
@@ -40,12 +37,12 @@ class Total:
     def _update(self, text: str) -> None:
         name = self._name
         self._out.line(f"{name} = {text};")
-        if self._is_long:
+        if self.reduction.in_blocks:
             with self._out.braces(f"if (KILN_RARELY(++{name}_terms == {scalars.LONGEST_PLAIN_SUM}))"):
                 kind = f"{'v' if self.in_vectors else ''}{suffix(self.reduction.dtype)}"
                 self._out.line(f"{name} = kiln_set_aside_{kind}(&{name}_aside, {name}), {name}_terms = 0;")
 
     def finish(self) -> str:
-        if self._is_long:
+        if self.reduction.in_blocks:
             self._out.line(f"{self._name} += {self._name}_aside;")
         return self._name

@@ -1,61 +1,66 @@
-"""Turn the jobs that fusion has decided on into kernels, by composing index functions."""
+"""The kernel pass: each fusion group becomes a loop nest or a product, by composing index functions."""
+
+from dataclasses import replace
 
 import numpy as np
 
 from onnxkiln import dims
 from onnxkiln.base.dtypes import INT64, Array
-from onnxkiln.compiler.buffers import Buffer, BufferView
+from onnxkiln.compiler.buffers import BufferView, placeholder
 from onnxkiln.compiler.expr import Apply, Const, Element, Expr, Position, Reduction, Store
 from onnxkiln.compiler.indices import (
     Index,
     Local,
+    ResultIndex,
+    SourceIndex,
     broadcast_index,
     is_bijection,
     linear,
-    result_index,
-    source_index,
+    nest,
     stride,
     unravel,
 )
-from onnxkiln.compiler.kernel.loops import merged, tidied
+from onnxkiln.compiler.kernel.loops import merge_loops
+from onnxkiln.compiler.kernels import Depth, Gemm, Nest, Pointer
 from onnxkiln.compiler.passes.contraction import Contract
-from onnxkiln.compiler.plan.fusion import Job, operand_indices
-from onnxkiln.compiler.plan.placement import Placement
-from onnxkiln.compiler.program import Depth, Gemm, Nest, Pointer
+from onnxkiln.compiler.plan.fusion import operand_indices
+from onnxkiln.compiler.plan.placement import view_of
+from onnxkiln.compiler.plan.planner import FusionPlan
+from onnxkiln.compiler.program import FusedProduct, FusionGroup, Program, Step, map_steps
+from onnxkiln.compiler.target import Target
 from onnxkiln.dims import Size, Symbol
 from onnxkiln.ir.control import FromSizes
 from onnxkiln.ir.elementwise import Bitcast, Cast, Iota, Map, Reduce
-from onnxkiln.ir.graph import Node, Value
+from onnxkiln.ir.graph import Value
 from onnxkiln.ir.indexing import Gather, Scatter, View
 
 
-def nest_of(job: Job, placement: Placement) -> Nest:
-    composer = _Composer(placement, job.origin)
-    if job.scatter is None:
-        body = composer.store(job, job.index)
-        return Nest(*tidied(job.loops, body), composer.origins)
-    assert isinstance(job.scatter.prim, Scatter)
-    x, updates, *lookups = job.scatter.inputs
-    outer, inner = job.index[: len(lookups[0].shape)], job.index[len(lookups[0].shape) :]
+def build_kernels(plan: FusionPlan, target: Target) -> Program:
+    def build(step: Step) -> Step:
+        if not isinstance(step, FusionGroup):
+            return step
+        return _gemm(step, step.product, plan) if step.product else _nest(step, plan)
+
+    return replace(plan.program, steps=map_steps(plan.program.steps, build))
+
+
+def _nest(group: FusionGroup, plan: FusionPlan) -> Nest:
+    composer, shape = _Composer(plan, group.origin), group.value.shape
+    if group.scatter is None:
+        loops, index = nest(shape, plan.layouts.order(group.value))
+        return Nest(loops, composer.store(group, index), composer.origins)
+    assert isinstance(group.scatter.prim, Scatter)
+    (x, updates, *lookups), (loops, index) = group.scatter.inputs, nest(shape, range(len(shape)))
+    outer, inner = index[: len(lookups[0].shape)], index[len(lookups[0].shape) :]
     found = [composer.value(lookup, broadcast_index(outer, lookup.shape)) for lookup in lookups]
-    target = composer.looked_up(x, job.home, (), found, inner)
-    body = Store(x.dtype, (target, composer.value(updates, job.index)), job.scatter.prim.combiner)
-    return Nest(*merged(job.loops, body), composer.origins, ordered=True)
+    target = _looked_up(x, group.target, (), found, inner)
+    body = Store(x.dtype, (target, composer.value(updates, index)), group.scatter.prim.combiner)
+    return Nest(loops, body, composer.origins, ordered=True)
 
 
-def is_walkable(product: Node, home: BufferView) -> bool:
-    """Whether a product can read its left operand from there, with a steady step for each of its depths."""
-    prim, a = product.prim, product.inputs[0]
-    assert isinstance(prim, Contract)
-    strides = [stride(home.address(prim.index), k) for k in prim.depths]
-    if a.dtype != product.outputs[0].dtype:
-        return None not in strides and home.is_dense(a.shape)
-    return None not in strides and (strides[-1] == 1 or dims.le(prim.depths[-1].extent, 4) == 1)
-
-
-def gemm_of(job: Job, a: BufferView, b: BufferView, placement: Placement) -> Gemm:
-    product = job.product[0]
-    prim, (result,), packed = product.prim, product.outputs, product.inputs[1].shape
+def _gemm(group: FusionGroup, product: FusedProduct, plan: FusionPlan) -> Gemm:
+    node, a, b = product.node, product.a, product.b
+    prim, (result,), packed = node.prim, node.outputs, node.inputs[1].shape
     assert isinstance(prim, Contract)
     batches = [axis for axis, length in zip(prim.axes, packed) if length != 1]
     rows = [axis for axis in prim.axes if axis not in batches]
@@ -63,10 +68,10 @@ def gemm_of(job: Job, a: BufferView, b: BufferView, placement: Placement) -> Gem
     column = Local("column", result.shape[-1])
     at: dict[Symbol, Size] = dict(zip(rows, unravel(row.dim, [axis.extent for axis in rows])))
 
-    sums = Element(result.dtype, (), Buffer("local", result.dtype), row.dim + column.dim)
-    composer = _Composer(placement, product.origin)
+    sums = Element(result.dtype, (), placeholder("stack", result.dtype), row.dim + column.dim)
+    composer = _Composer(plan, node.origin)
     index = (*(at.get(axis, axis.dim) for axis in prim.axes), 0 if column.extent == 1 else column.dim)
-    epilogue = composer.epilogue(job, index, sums)
+    epilogue = composer.epilogue(group, product, index, sums)
 
     a_address = a.address(prim.index)
     b_outer = [axis.dim if axis in batches else 0 for axis in prim.axes]
@@ -89,6 +94,7 @@ def gemm_of(job: Job, a: BufferView, b: BufferView, placement: Placement) -> Gem
         Pointer(b.buffer, dims.substitute(b_address, start)),
         int(packed[-1]) * b.buffer.dtype.itemsize // result.dtype.itemsize,
         dims.product(packed[len(prim.axes) + 1 :]),
+        int(b.buffer.nbytes) if b.buffer.kind == "weight" else 0,
         sums,
         epilogue,
         composer.origins,
@@ -96,8 +102,8 @@ def gemm_of(job: Job, a: BufferView, b: BufferView, placement: Placement) -> Gem
 
 
 class _Composer:
-    def __init__(self, placement: Placement, origin: str) -> None:
-        self._placement = placement
+    def __init__(self, plan: FusionPlan, origin: str) -> None:
+        self._views, self._layouts = plan.views, plan.layouts
         self._given: dict[Value, Expr] = {}
         self._done: dict[tuple[Value, Index], Expr] = {}
         self._origins = {origin: None}
@@ -106,23 +112,19 @@ class _Composer:
     def origins(self) -> tuple[str, ...]:
         return tuple(filter(None, self._origins))
 
-    def epilogue(self, job: Job, index: Index, element: Expr) -> Expr:
-        """Finish and store an element of the job's product, following its index to the job's value."""
-        product, *path = job.product
-        self._given, self._done = {product.outputs[0]: element}, {}
-        for node in path:
-            rank = len(node.outputs[0].shape)
-            index = result_index(node, index) if is_bijection(node) else (0,) * (rank - len(index)) + index
-        return self.store(job, index)
+    def epilogue(self, group: FusionGroup, product: FusedProduct, index: Index, element: Expr) -> Expr:
+        """Finish and store an element of the product, following its index to the group's value."""
+        self._given = {product.node.outputs[0]: element}
+        for node in product.path:
+            added = (0,) * (len(node.outputs[0].shape) - len(index))
+            index = ResultIndex.of(node)(index) if is_bijection(node) else added + index
+        return self.store(group, index)
 
-    def store(self, job: Job, index: Index) -> Expr:
-        value = job.value
-        result = (
-            self.value(value, index) if job.copies or value in self._given else self._computed(value, index)
-        )
-        return Store(
-            value.dtype, (Element(value.dtype, (), job.home.buffer, job.home.address(index)), result)
-        )
+    def store(self, group: FusionGroup, index: Index) -> Expr:
+        value, view = group.value, group.target
+        compute = self.value if group.copies or value in self._given else self._computed
+        place = Element(value.dtype, (), view.buffer, view.address(index))
+        return Store(value.dtype, (place, compute(value, index)))
 
     def value(self, value: Value, index: Index) -> Expr:
         if value in self._given:
@@ -130,9 +132,8 @@ class _Composer:
         if (value, index) not in self._done:
             if value.data is not None and (plain := _without_memory(value.data, index)) is not None:
                 result = plain
-            elif value.node is None or value in self._placement.homes:
-                home = self._placement.locate(value)
-                result = Element(value.dtype, (), home.buffer, home.address(index))
+            elif (view := self._views.get(value)) is not None:
+                result = Element(value.dtype, (), view.buffer, view.address(index))
             else:
                 result = self._computed(value, index)
             self._done[value, index] = result
@@ -142,8 +143,8 @@ class _Composer:
         node, dtype = value.node, value.dtype
         assert node is not None
         if isinstance(node.prim, View):
-            return self.value(node.inputs[0], source_index(node, index))
-        loops, indices = operand_indices(node, index, self._placement)
+            return self.value(node.inputs[0], SourceIndex.of(node)(index))
+        loops, indices = operand_indices(node, index, self._layouts)
         args = tuple(map(self.value, node.inputs[len(node.inputs) - len(indices) :], indices))
         self._origins[node.origin] = None
         match node.prim:
@@ -152,7 +153,7 @@ class _Composer:
             case Cast() | Bitcast():
                 return Apply(dtype, args, type(node.prim).__name__.lower())
             case Reduce(op):
-                loops, body = merged(loops, args[0])
+                loops, body = merge_loops(loops, args[0])
                 return Reduction(dtype, (body,), op, loops)
             case Iota():
                 return Position(INT64, (), index[0])
@@ -164,25 +165,25 @@ class _Composer:
                 return size if dtype == INT64 else Apply(dtype, (size,), "cast")
             case Gather(_, axis):
                 x, after = node.inputs[0], index[axis + len(node.inputs[1].shape) :]
-                return self.looked_up(x, self._placement.locate(x), index[:axis], list(args), after)
+                view = view_of(x, self._views, self._views.__getitem__)
+                return _looked_up(x, view, index[:axis], list(args), after)
         raise AssertionError(node.prim)
 
-    def looked_up(
-        self, x: Value, home: BufferView, before: Index, found: list[Expr], after: Index
-    ) -> Element:
-        """The element of `x` whose index has expressions in the middle."""
-        middle: list[Size] = []
-        bound: dict[Local, Expr] = {}
-        for expr, length in zip(found, x.shape[len(before) :]):
-            if isinstance(expr, Position):
-                middle.append(expr.size)
-            else:
-                variable = Local(f"at{len(bound)}", length)
-                bound[variable] = expr
-                middle.append(variable.dim)
-        address = home.address((*before, *middle, *after))
-        used = {variable: expr for variable, expr in bound.items() if variable in dims.symbols_of(address)}
-        return Element(x.dtype, tuple(used.values()), home.buffer, address, tuple(used))
+
+def _looked_up(x: Value, view: BufferView, before: Index, found: list[Expr], after: Index) -> Element:
+    """The element of `x` whose index has expressions in the middle."""
+    middle: list[Size] = []
+    bound: dict[Local, Expr] = {}
+    for expr, length in zip(found, x.shape[len(before) :]):
+        if isinstance(expr, Position):
+            middle.append(expr.size)
+        else:
+            variable = Local(f"at{len(bound)}", length)
+            bound[variable] = expr
+            middle.append(variable.dim)
+    address = view.address((*before, *middle, *after))
+    used = {variable: expr for variable, expr in bound.items() if variable in dims.symbols_of(address)}
+    return Element(x.dtype, tuple(used.values()), view.buffer, address, tuple(used))
 
 
 def _without_memory(data: Array, index: Index) -> Expr | None:

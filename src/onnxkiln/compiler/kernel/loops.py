@@ -1,20 +1,25 @@
-"""Improvements to a finished loop nest."""
+"""Loop transformations: merging, unrolling, and reusing a costly value between passes over a row."""
 
 from dataclasses import replace
 
 from onnxkiln import dims
-from onnxkiln.compiler.expr import Apply, Element, Expr, Reduction, Store, Together, rewritten, substituted
+from onnxkiln.compiler.expr import (
+    COSTLY,
+    Apply,
+    Element,
+    Expr,
+    Reduction,
+    Store,
+    Together,
+    is_high_latency,
+    substitute,
+    swap,
+)
 from onnxkiln.compiler.indices import Local, loop_variable, typical
 from onnxkiln.dims import Size, Symbol
 
-COSTLY = {"exp", "log", "tanh", "erf", "sigmoid", "pow"}
 _TINY = 4
 _NEIGHBOURS = 4
-
-
-def is_high_latency(expr: Expr) -> bool:
-    """Whether this is a long run of operations that each wait for the last."""
-    return isinstance(expr, Reduction) or (isinstance(expr, Apply) and expr.op in COSTLY)
 
 
 def shallowest_reduction(body: Expr) -> float:
@@ -24,7 +29,7 @@ def shallowest_reduction(body: Expr) -> float:
     )
 
 
-def merged(loops: tuple[Local, ...], body: Expr) -> tuple[tuple[Local, ...], Expr]:
+def merge_loops(loops: tuple[Local, ...], body: Expr) -> tuple[tuple[Local, ...], Expr]:
     """Join neighbouring loops that every address walks as one."""
     for position in reversed(range(1, len(loops))):
         outer, inner = loops[position - 1 : position + 1]
@@ -32,13 +37,13 @@ def merged(loops: tuple[Local, ...], body: Expr) -> tuple[tuple[Local, ...], Exp
         sizes = (size for expr in body.walk() for size in expr.sizes)
         if shallowest_reduction(body) > inner.level and all(dims.substitute(s, joined) == s for s in sizes):
             both = loop_variable(inner.level, outer.extent * inner.extent)
-            body = substituted(body, {outer: 0, inner: both.dim})
+            body = substitute(body, {outer: 0, inner: both.dim})
             loops = (*loops[: position - 1], both, *loops[position + 1 :])
     return loops, body
 
 
-def tidied(loops: tuple[Local, ...], body: Expr) -> tuple[tuple[Local, ...], Expr]:
-    loops, body = merged(loops, body)
+def optimize_loops(loops: tuple[Local, ...], body: Expr) -> tuple[tuple[Local, ...], Expr]:
+    loops, body = merge_loops(loops, body)
     if (
         any(map(is_high_latency, body.walk()))
         and len(loops) > 1
@@ -46,19 +51,19 @@ def tidied(loops: tuple[Local, ...], body: Expr) -> tuple[tuple[Local, ...], Exp
         and shallowest_reduction(body) >= loops[-1].level
     ):
         # A row this short would leave vectors mostly empty. Spelt out, it lets them run across rows.
-        body = _without_tiny_reductions(body)
-        return loops[:-1], Together(body.dtype, tuple(_at_each(body, loops[-1])))
+        body = _unroll_tiny_reductions(body)
+        return loops[:-1], Together(body.dtype, tuple(_unroll(body, loops[-1])))
     if len(loops) > 1 and _shares_reads(body, *loops[-2:]):
-        return unroll_and_jam(loops, body)
-    return loops, _stashed(loops, body)
+        return _unroll_and_jam(loops, body)
+    return loops, _park_in_output(loops, body)
 
 
-def unroll_and_jam(loops: tuple[Local, ...], body: Expr) -> tuple[tuple[Local, ...], Expr]:
+def _unroll_and_jam(loops: tuple[Local, ...], body: Expr) -> tuple[tuple[Local, ...], Expr]:
     """Neighbouring outputs of a depthwise convolution read each weight once. The last may be done twice."""
     *outer, position, channel = loops
     group = loop_variable(position.level, dims.ceil_div(position.extent, _NEIGHBOURS))
     spots = (dims.minimum(_NEIGHBOURS * group.dim + i, position.extent - 1) for i in range(_NEIGHBOURS))
-    stores = tuple(substituted(body, {position: at}) for at in spots)
+    stores = tuple(substitute(body, {position: at}) for at in spots)
     return (*outer, group, channel), Together(body.dtype, stores)
 
 
@@ -78,23 +83,21 @@ def _is_tiny(loop: Local) -> bool:
     return isinstance(loop.extent, int) and 0 < loop.extent <= _TINY
 
 
-def _at_each(body: Expr, loop: Local) -> list[Expr]:
-    return [substituted(body, {loop: i}) for i in range(int(loop.extent))]
+def _unroll(body: Expr, loop: Local) -> list[Expr]:
+    return [substitute(body, {loop: i}) for i in range(int(loop.extent))]
 
 
-def _without_tiny_reductions(body: Expr) -> Expr:
+def _unroll_tiny_reductions(body: Expr) -> Expr:
     swaps: dict[Expr, Expr] = {}
     for reduction in body.walk(into_reductions=False):
         if isinstance(reduction, Reduction) and len(reduction.loops) == 1 and _is_tiny(reduction.loops[0]):
-            swaps[reduction], *rest = _at_each(
-                _without_tiny_reductions(reduction.args[0]), reduction.loops[0]
-            )
+            swaps[reduction], *rest = _unroll(_unroll_tiny_reductions(reduction.args[0]), reduction.loops[0])
             for term in rest:
                 swaps[reduction] = Apply(reduction.dtype, (swaps[reduction], term), reduction.op)
-    return rewritten(body, swaps)
+    return swap(body, swaps)
 
 
-def _stashed(loops: tuple[Local, ...], body: Expr) -> Expr:
+def _park_in_output(loops: tuple[Local, ...], body: Expr) -> Expr:
     """Where a reduction and the last pass both need a costly value, park it in the output in between.
 
     This is what makes softmax compute each exponential once.
@@ -112,8 +115,8 @@ def _stashed(loops: tuple[Local, ...], body: Expr) -> Expr:
         if shared in outside and loops[-1] in shared.symbols
     )
     for reduction, shared in candidates:
-        parking = rewritten(reduction.args[0], {shared: Store(shared.dtype, (target, shared))})
+        parking = swap(reduction.args[0], {shared: Store(shared.dtype, (target, shared))})
         swaps: dict[Expr, Expr] = {other: other for other in reductions}
         swaps |= {shared: target, reduction: replace(reduction, args=(parking,))}
-        return replace(body, args=(target, rewritten(result, swaps)))
+        return replace(body, args=(target, swap(result, swaps)))
     return body

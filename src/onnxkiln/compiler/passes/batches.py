@@ -1,14 +1,16 @@
-"""Prove that a batch's items never meet, so that a large batch can run as several that fit the cache.
+"""Prove that each item of a batch is computed independently, so that a large batch can run in slices.
 
 Each value is followed with the place of its item's number. A primitive with no rule here mixes items.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from enum import Enum
 from typing import NamedTuple, TypeAlias
 
 from onnxkiln import dims
 from onnxkiln.base.dtypes import BOOL
+from onnxkiln.compiler.target import Target
 from onnxkiln.dims import Size, Symbol
 from onnxkiln.ir.control import Check, Guard, If, Loop, Read
 from onnxkiln.ir.elementwise import Bitcast, Cast, Cumulate, Map, Reduce
@@ -35,6 +37,11 @@ _Place: TypeAlias = _Along | _Whole
 
 class _Mixed(Exception):
     """The batch decides what runs, or how large something is."""
+
+
+def find_batch(root: Region, target: Target) -> Region:
+    """The same graph, with a note of the batch if its items are computed independently."""
+    return replace(root, batch=independent_batch(root))
 
 
 def independent_batch(region: Region) -> Symbol | None:

@@ -8,7 +8,7 @@ from onnxkiln import tensor as tn
 from onnxkiln.base.dtypes import INT32
 from onnxkiln.compiler.indices import Index, Local
 from onnxkiln.compiler.target import Target
-from onnxkiln.dims import Shape, Size
+from onnxkiln.dims import Shape, Size, Symbol
 from onnxkiln.ir.graph import Prim
 from onnxkiln.tensor import Tensor, trace
 
@@ -27,6 +27,10 @@ class Contract(Prim):
     counts: Shape
     index: Index
 
+    @property
+    def binds(self) -> frozenset[Symbol]:
+        return frozenset([*self.axes, *self.depths])
+
 
 def variables(prefix: str, shape: Sequence[Size]) -> tuple[Local, ...]:
     return tuple(Local(f"{prefix}{axis}", length) for axis, length in enumerate(shape))
@@ -44,7 +48,7 @@ def contract(
     """`b` is [*axes, *depths, columns]. Packing it is tensor code, so for constant weights it folds away."""
     dtype = INT32 if a.dtype.itemsize < 4 else a.dtype
     columns, lanes = b.shape[-1], target.lanes(dtype)
-    width = lanes * _tile_vectors(columns, lanes, target.tile_vectors)
+    width = lanes * _panel_vectors(columns, lanes, target.panel_vectors)
     panels = dims.ceil_div(columns, width)
     padded = tn.pad(b, [(0, dims.maximum(panels * width - columns, 0))])
     packed = tn.move_axis(tn.reshape(padded, [*b.shape[:-1], panels, width]), -2, len(axes))
@@ -62,8 +66,8 @@ def contract(
     return Tensor(tracer.record(prim, [a.value, packed.value], [(dtype, shape)]).outputs[0])
 
 
-def _tile_vectors(columns: Size, lanes: int, widest: int) -> int:
-    """The widest tile is fastest, unless it would be padded by much."""
+def _panel_vectors(columns: Size, lanes: int, widest: int) -> int:
+    """The widest panel is fastest, unless it would be padded by much."""
     if isinstance(columns, dims.Dim):
         return widest
     needed = -(-columns // lanes)

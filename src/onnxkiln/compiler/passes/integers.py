@@ -17,26 +17,21 @@ from onnxkiln.tensor import Tensor
 _INT16: DType = np.dtype(np.int16)
 
 
-def narrowed(a: Tensor, b: Tensor, depth: Size) -> tuple[Tensor, Tensor]:
+def narrow_operands(a: Tensor, b: Tensor, depth: Size) -> tuple[Tensor, Tensor]:
     """As int16 if they fit, and otherwise as int32: wrapping around commutes with sums and products."""
     fits = depth % 2 == 0 and max(_magnitude(a.value), _magnitude(b.value)) < 2**15
     return tn.cast(a, _INT16 if fits else INT32), tn.cast(b, _INT16 if fits else INT32)
 
 
-def as_bytes(a: Tensor, b: Tensor, target: Target) -> tuple[Tensor, Tensor, Tensor] | None:
-    """Matrices of bytes, and what to add to their product to get `a @ b`.
+def as_bytes(x: Tensor, zero: Tensor, b: Tensor, target: Target) -> tuple[Tensor, Tensor, Tensor] | None:
+    """Matrices of bytes, and what to add to their product to get `(x - zero) @ b`.
 
     Without VNNI, x86 adds each pair of byte products in 16 bits, and saturates. So there this is only for
     weights in which no pair can reach the limit, as is true of those quantised with a reduced range.
     """
-    node, zero = a.value.node, tn.constant(0, INT32)
-    if node is not None and node.prim == Map("sub", a.shape) and node.inputs[1].shape[-1:] in ((), (1,)):
-        zero, node = Tensor(node.inputs[1]), node.inputs[0].node
-    if node is None or node.prim != Cast(INT32) or node.outputs[0].shape != a.shape:
+    if x.dtype not in (UINT8, INT8) or b.shape[-2] % 4 != 0:
         return None
-    x, w = Tensor(node.inputs[0]), b.known
-    if x.dtype not in (UINT8, INT8) or w is None or w.shape[-2] % 4 or not w.size:
-        return None
+    w = b.numpy()
     if w.min() < -128 or w.max() > 127:
         return None
     if target.byte_sums is None and np.abs(w[..., ::2, :] + w[..., 1::2, :]).max() * 255 >= 2**15:

@@ -6,7 +6,7 @@ a network of convolutions stays channel-last from end to end, and no rule has to
 
 from collections.abc import Sequence
 
-from onnxkiln.compiler.indices import source_index, typical
+from onnxkiln.compiler.indices import SourceIndex, typical
 from onnxkiln.compiler.passes.parts import Tiled
 from onnxkiln.ir.elementwise import Bitcast, Cast, Map, Reduce
 from onnxkiln.ir.graph import Node, Region, Value
@@ -43,7 +43,7 @@ class Layouts:
                 units = [tuple(int(a == axis) for a in range(rank)) for axis in range(rank + 1)]
                 steps = self._of(node.inputs[0])
                 *moved, origin = (
-                    sum(typical(i) * step for i, step in zip(source_index(node, unit), steps))
+                    sum(typical(i) * step for i, step in zip(SourceIndex.of(node)(unit), steps))
                     for unit in units
                 )
                 return tuple(0 if n == 1 else abs(at - origin) for n, at in zip(value.shape, moved))

@@ -23,7 +23,7 @@ Part: TypeAlias = dict[int, Span]
 
 @dataclass(frozen=True)
 class Tiled(Prim):
-    """Run a block for each value of some counters. It takes the operands, and gives a part of the result."""
+    """Run a region for each value of some counters. It takes the operands, and gives a part of the result."""
 
     counts: tuple[tuple[Symbol, Size], ...]
     lengths: tuple[tuple[Symbol, Size], ...]
@@ -35,6 +35,10 @@ class Tiled(Prim):
     order: tuple[int, ...]
     """The result's axes, outermost first."""
 
+    @property
+    def binds(self) -> frozenset[Symbol]:
+        return frozenset(symbol for symbol, _ in (*self.counts, *self.lengths))
+
 
 @dataclass(frozen=True)
 class Narrowed:
@@ -45,6 +49,10 @@ class Narrowed:
     result: Part
 
 
+NARROWABLE = Contract | Map | Cast | Bitcast | Reduce | Transpose | Reshape | Slice | Windows
+"""The primitives that `narrow_reader` has a rule for."""
+
+
 def shape_of(part: Part, whole: Shape) -> Shape:
     return tuple(part[axis].length if axis in part else length for axis, length in enumerate(whole))
 
@@ -53,20 +61,20 @@ def corner_of(part: Part, whole: Shape) -> Shape:
     return tuple(part[axis].start if axis in part else 0 for axis in range(len(whole)))
 
 
-def opened(node: Node, result: Part) -> Narrowed:
+def narrow_product(node: Node, result: Part) -> Narrowed:
     """For a `Contract` whose operands are there in whole."""
     assert isinstance(node.prim, Contract)
     return _product(node, node.prim, {}, result)
 
 
-def followed(node: Node, position: int, part: Part) -> Narrowed | None:
+def narrow_reader(node: Node, position: int, part: Part) -> Narrowed | None:
     """None if the result's elements would need some from outside this part of the operand at `position`."""
     prim, source, shape = node.prim, node.inputs[position].shape, node.outputs[0].shape
     if isinstance(prim, Contract):
         axes = _same_axes(prim, source, part) if position == 0 else None
         return None if axes is None else _product(node, prim, part, axes)
     result = _moved(prim, source, shape, part)
-    # An axis of length 1 repeats and is reshaped away, so it could not say which block has its element.
+    # An axis of length 1 repeats and is reshaped away, so it could not say which tile has its element.
     if result is None or any(shape[axis] == 1 for axis in result):
         return None
     if isinstance(prim, Move | Map):

@@ -9,27 +9,33 @@ half of the smallest number, and so would have been rounded away.
 import numpy as np
 
 from onnxkiln import tensor as tn
-from onnxkiln.base.dtypes import FLOAT32, FLOAT64, Array, is_float
+from onnxkiln.base.dtypes import FLOAT16, FLOAT32, FLOAT64, Array, is_float
+from onnxkiln.compiler.passes.patterns import Constant, Match, Op, rule
+from onnxkiln.ir import constants
+from onnxkiln.ir.graph import Value
 from onnxkiln.ir.kernels import Conv, MatMul, Product
-from onnxkiln.tensor import Tensor, trace
+from onnxkiln.tensor import Tensor
+from onnxkiln.tensor.core import apply
 
-_CHUNK = 1 << 14
+_CHUNK = 1 << 16
 
 
-def rebalanced(prim: Product, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
+@rule(Op(Product, "x", Constant("w")))
+def scale_out_subnormals(match: Match[Product], x: Tensor, w: Tensor) -> Tensor | None:
     if w.dtype not in (FLOAT32, FLOAT64):
-        return x, w
-    info = np.finfo(w.dtype)
+        return None
+    prim, info = match.prim, np.finfo(w.dtype)
     lift = 2.0 ** (info.nmant + 1)
-    if not any(_has_any_below(array, lift**-2) for array in trace.ingredients(w.value)):
-        return x, w  # which spares `infer_sizes` from computing the weights
+    sources = (value for value in constants.ingredients([w.value]) if not constants.operands_of(value))
+    if not any(_has_any_below(value, lift**-2) for value in sources):
+        return None  # without having computed the weights
     weights = w.numpy()
     channels = _by_channel(prim, weights)
     peaks = np.maximum(channels.max((1, 3)), -channels.min((1, 3)))
     groups, faint = np.nonzero(peaks < lift**-2)
     suspects = np.abs(channels[groups, :, faint])
     if not ((suspects > 0) & (suspects < info.smallest_normal)).any():
-        return x, w
+        return None
 
     scales = np.ones_like(peaks)
     scales[groups, faint] = lift
@@ -37,22 +43,16 @@ def rebalanced(prim: Product, x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
     scales = scales.reshape(-1, *[1] * (0 if isinstance(prim, MatMul) else x.rank - 2))
     floors = np.where(scales == 1, 0, scales * info.smallest_normal)
     kept = tn.where(abs(x) < tn.constant(floors, x.dtype), 0, x)
-    return kept * tn.constant(1 / scales, x.dtype), tn.constant(lifted, w.dtype)
+    return apply(prim, kept * tn.constant(1 / scales, x.dtype), tn.constant(lifted, w.dtype))
 
 
-def _has_any_below(array: Array, bound: float) -> bool:
+def _has_any_below(constant: Value, bound: float) -> bool:
     """Zeros do not count."""
-    if not is_float(array.dtype):
+    if not is_float(constant.dtype) or constant.dtype == FLOAT16:
         return False
-    chunks = np.nditer(
-        array,
-        ["external_loop", "buffered", "zerosize_ok"],
-        None,
-        [FLOAT64],
-        casting="unsafe",
-        buffersize=_CHUNK,
-    )
-    return any(((sizes < bound) & (sizes > 0)).any() for sizes in map(np.abs, chunks))
+    flat = constants.evaluate(constant).ravel("K")
+    chunks = (np.abs(flat[start : start + _CHUNK]) for start in range(0, flat.size, _CHUNK))
+    return any(np.any(sizes[sizes < bound]) for sizes in chunks)
 
 
 def _by_channel(prim: Product, weights: Array) -> Array:

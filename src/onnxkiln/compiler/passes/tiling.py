@@ -1,7 +1,7 @@
-"""Run a chain of kernels one block of rows at a time, so that what passes between them stays in the cache.
+"""Tile fusion: run several kernels on one tile of rows at a time, so that what they hand on stays in cache.
 
-A chain starts at a product and takes in every reader that needs only the same rows. This one rule fuses
-attention, whose scores then exist for one block of one head; a convolution with the pooling after it; and the
+A tile group starts at a product and takes in every reader that needs only the same rows. This one rule fuses
+attention, whose scores then exist for one tile of one head; a convolution with the pooling after it; and the
 layers of a perceptron. No element is computed twice, or differently.
 """
 
@@ -17,30 +17,34 @@ from onnxkiln.compiler.passes import parts
 from onnxkiln.compiler.passes.contraction import Contract
 from onnxkiln.compiler.passes.layout import Layouts
 from onnxkiln.compiler.passes.parts import Narrowed, Part, Span, Tiled
+from onnxkiln.compiler.passes.rebuilding import rebuild
+from onnxkiln.compiler.target import Target
 from onnxkiln.dims import Size, Symbol
 from onnxkiln.ir.graph import Node, Region, Value
 from onnxkiln.ir.indexing import Slice, View, Windows
 
-_BLOCK_BYTES = 1 << 17
-"""For a block's largest value. The one made from it, and some weights, must fit in the cache too."""
 _FEWEST_ROWS = 48
 """With fewer, a product would wait for its weights."""
-_TILE_ROWS = 6
+_ROW_MULTIPLE = 6
+_MOST_MEMBERS = 128
+"""This bounds the search from each product, and so the time that the pass takes."""
 
 
-def cut_into_blocks(root: Region) -> None:
-    finder = _Finder(root)
-    chains = {block: list(finder.chains(block)) for block in root.all_regions()}
-    layouts = Layouts(root) if any(chains.values()) else None
-    for block, found in chains.items():
-        taken = {node for chain in found for node in chain.links}
-        ends = {chain.end: chain.as_node(layouts.order(chain.result)) for chain in found if layouts}
-        block.nodes = [ends.get(node, node) for node in block.nodes if node in ends or node not in taken]
+def fuse_tiles(root: Region, target: Target) -> Region:
+    root = rebuild(root)
+    finder = _Finder(root, target.tile_bytes)
+    groups = {region: list(finder.groups(region)) for region in root.all_regions()}
+    layouts = Layouts(root) if any(groups.values()) else None
+    for region, found in groups.items():
+        taken = {node for group in found for node in group.members}
+        ends = {group.end: group.as_node(layouts.order(group.result)) for group in found if layouts}
+        region.nodes = [ends.get(node, node) for node in region.nodes if node in ends or node not in taken]
+    return root
 
 
 @dataclass
 class _Grid:
-    """How the first value of a chain is cut."""
+    """How the first value of a group is cut."""
 
     part: Part = field(default_factory=dict)
     counts: dict[Symbol, Size] = field(default_factory=dict)
@@ -48,13 +52,13 @@ class _Grid:
     steps: list[Size] = field(default_factory=list)
 
     def cut(self, axis: int, whole: Size, step: Size) -> None:
-        """The last block may be longer by a quarter, rather than have weights read again for so little."""
+        """The last tile may be longer by a quarter, rather than have weights read again for so little."""
         self.steps.append(step)
         longest = step + step // 4
         if dims.le(whole, longest) == 1:
             return
         count = dims.maximum(dims.ceil_div(whole - step // 4, step), dims.minimum(whole, 1))
-        counter = Symbol(f"!block{axis:02}", 0, count - 1, opaque=True)
+        counter = Symbol(f"!tile{axis:02}", 0, count - 1, opaque=True)
         self.counts[counter], start, length = count, counter.dim * step, step
         if not (isinstance(step, int) and whole % step == 0):
             own = Symbol(f"!length{axis}", 1, dims.minimum(whole, longest), opaque=True)
@@ -64,13 +68,13 @@ class _Grid:
 
 
 @dataclass
-class _Chain:
+class _TileGroup:
     grid: _Grid
-    links: dict[Node, Narrowed]
+    members: dict[Node, Narrowed]
 
     @cached_property
     def end(self) -> Node:
-        return next(reversed(self.links))
+        return next(reversed(self.members))
 
     @property
     def result(self) -> Value:
@@ -78,12 +82,12 @@ class _Chain:
 
     @property
     def pools(self) -> bool:
-        return any(isinstance(node.prim, Windows) for node in self.links)
+        return any(isinstance(node.prim, Windows) for node in self.members)
 
     @property
     def widest(self) -> Size:
         """The bytes of the largest value that is written."""
-        made = (node.outputs[0] for node in self.links if isinstance(node.prim, Contract))
+        made = (node.outputs[0] for node in self.members if isinstance(node.prim, Contract))
         return max((value.nbytes for value in made), key=typical)
 
     def as_node(self, order: list[int]) -> Node:
@@ -101,16 +105,16 @@ class _Chain:
             view = Slice(parts.shape_of(part, x.shape), parts.corner_of(part, x.shape), (1,) * len(x.shape))
             return add(reader, Narrowed(view, [], part), [x], x) if part else x
 
-        for node, narrowed in self.links.items():
+        for node, narrowed in self.members.items():
             operands = list(node.inputs)
             for position, x in enumerate(node.inputs if isinstance(node.prim, Contract) else ()):
-                if x not in made:  # it is laid out for the product once, and not in every block
+                if x not in made:  # it is laid out for the product once, and not in every tile
                     operands[position] = Value(x.dtype, x.shape)
                     given[operands[position]] = x
             inputs = [made.get(x) or sliced(node, x, part) for x, part in zip(operands, narrowed.operands)]
             made[node.outputs[0]] = add(node, narrowed, inputs, node.outputs[0])
         body.params, body.results = list(given), [made[self.result]]
-        corner = parts.corner_of(self.links[self.end].result, self.result.shape)
+        corner = parts.corner_of(self.members[self.end].result, self.result.shape)
         counts, lengths = tuple(sorted(self.grid.counts.items())), tuple(self.grid.lengths.items())
         prim = Tiled(counts, lengths, tuple(self.grid.steps), corner, tuple(order))
         self.result.node = Node(prim, tuple(given.values()), (self.result,), self.end.origin, (body,))
@@ -118,57 +122,65 @@ class _Chain:
 
 
 class _Finder:
-    def __init__(self, root: Region) -> None:
+    def __init__(self, root: Region, tile_bytes: int) -> None:
+        self._tile_bytes = tile_bytes
         self._nodes = list(root.walk())
         self._owners = root.owners()
-        self._results = {value for block in root.all_regions() for value in block.results}
+        self._results = {value for region in root.all_regions() for value in region.results}
         self._taken: set[Node] = set()
+        self._too_small: set[Node] = set()
         self._readers: defaultdict[Value, set[int]] = defaultdict(set)
         for time, node in enumerate(self._nodes):
             for value in node.inputs:
                 self._readers[value].add(time)
 
-    def chains(self, block: Region) -> Iterator[_Chain]:
-        for node in block.nodes:
-            if (
-                isinstance(node.prim, Contract)
-                and node not in self._taken
-                and 0 not in node.outputs[0].shape
-                and (chain := self._from(node))
-            ):
-                self._taken.update(chain.links)
-                yield chain
+    def groups(self, region: Region) -> Iterator[_TileGroup]:
+        for node in region.nodes:
+            is_free = node not in self._taken and node not in self._too_small
+            is_start = is_free and isinstance(node.prim, Contract) and 0 not in node.outputs[0].shape
+            if is_start and (group := self._group_from(node)):
+                self._taken.update(group.members)
+                yield group
 
-    def _from(self, first: Node) -> _Chain | None:
-        """A trial with small blocks shows how wide the rows get, and so how many fit in a block."""
-        trial = self._grown(first, _grid(first, _TILE_ROWS, pools=True))
-        if trial is None or dims.le(trial.widest, 2 * _BLOCK_BYTES) == 1:
+    def _group_from(self, first: Node) -> _TileGroup | None:
+        """A trial with small tiles shows how wide the rows get, and so how many fit in a tile."""
+        trial = self._grow(first, _grid(first, _ROW_MULTIPLE, pools=True))
+        if trial is None:
             return None
-        rows = dims.product(first.outputs[0].shape[: _row_axes(first)])
-        fitting = dims.maximum(_BLOCK_BYTES // dims.maximum(trial.widest // rows, 1), _FEWEST_ROWS)
-        return self._grown(first, _grid(first, fitting, pools=trial.pools))
+        if dims.le(trial.widest, 2 * self._tile_bytes) == 1:
+            self._too_small.update(trial.members)
+            return None
+        rows = dims.product(first.outputs[0].shape[:-1])
+        fitting = dims.maximum(self._tile_bytes // dims.maximum(trial.widest // rows, 1), _FEWEST_ROWS)
+        return self._grow(first, _grid(first, fitting, pools=trial.pools))
 
-    def _grown(self, first: Node, grid: _Grid) -> _Chain | None:
-        """The longest chain of which only the last value is wanted elsewhere, if it is worth having."""
+    def _grow(self, first: Node, grid: _Grid) -> _TileGroup | None:
+        """The largest group of which only the last value is wanted elsewhere, if it is worth having."""
         if not grid.part:
             return None
-        links, known = {first: parts.opened(first, grid.part)}, {first.outputs[0]: grid.part}
-        waiting = sorted(self._readers[first.outputs[0]])  # a heap of the readers that are not linked yet
-        closed = 0  # the links at the last point where no earlier value had such a reader
-        while waiting and self._results.isdisjoint(known):
+        members, known = {first: parts.narrow_product(first, grid.part)}, {first.outputs[0]: grid.part}
+        waiting: list[int] = []  # a heap of the readers that are not members yet
+        closed = 0  # the number of members at the last point where no earlier value had such a reader
+        node = first
+        while len(members) < _MOST_MEMBERS and self._may_be_inner(node.outputs[0]):
+            for time in self._readers[node.outputs[0]].difference(waiting):
+                heapq.heappush(waiting, time)
+            if not waiting:
+                break
             node = self._nodes[heapq.heappop(waiting)]
-            if node in links:
-                continue
             if (narrowed := self._link(first, node, known)) is None:
                 break
-            links[node], known[node.outputs[0]] = narrowed, narrowed.result
-            if all(self._nodes[time] is node for time in waiting) and not isinstance(node.prim, View):
-                closed = len(links)
-            for time in self._readers[node.outputs[0]]:
-                heapq.heappush(waiting, time)
-        chain = _Chain(grid, dict(list(links.items())[:closed]))
-        products = sum(isinstance(node.prim, Contract) for node in chain.links)
-        return chain if products > 1 or chain.pools else None
+            members[node], known[node.outputs[0]] = narrowed, narrowed.result
+            if not waiting and not isinstance(node.prim, View):
+                closed = len(members)
+        group = _TileGroup(grid, dict(list(members.items())[:closed]))
+        products = sum(isinstance(node.prim, Contract) for node in group.members)
+        return group if products > 1 or group.pools else None
+
+    def _may_be_inner(self, value: Value) -> bool:
+        """Whether a group could hold all the value's readers, so that it need not exist in whole."""
+        readers = (self._nodes[time] for time in self._readers[value])
+        return value not in self._results and all(isinstance(node.prim, parts.NARROWABLE) for node in readers)
 
     def _link(self, first: Node, node: Node, known: dict[Value, Part]) -> Narrowed | None:
         if self._owners[node] is not self._owners[first] or len(node.outputs) != 1 or node in self._taken:
@@ -176,7 +188,7 @@ class _Finder:
         if isinstance(node.prim, Contract) and not _suits(first, node):
             return None
         position = next(i for i, x in enumerate(node.inputs) if x in known)
-        narrowed = parts.followed(node, position, known[node.inputs[position]])
+        narrowed = parts.narrow_reader(node, position, known[node.inputs[position]])
         if narrowed is None or any(
             known.get(x, part) != part for x, part in zip(node.inputs, narrowed.operands)
         ):
@@ -185,17 +197,12 @@ class _Finder:
 
 
 def _has_weights(node: Node) -> bool:
-    return node.inputs[1].data is not None
-
-
-def _row_axes(first: Node) -> int:
-    """How many of the leading axes can be cut."""
-    return len(first.outputs[0].shape) - 1
+    return node.inputs[1].is_constant
 
 
 def _rows(node: Node) -> int:
     """Roughly, the rows that share one right operand."""
-    shape = node.outputs[0].shape[: _row_axes(node)]
+    shape = node.outputs[0].shape[:-1]
     return typical(dims.product(length for length, own in zip(shape, node.inputs[1].shape) if own == 1))
 
 
@@ -207,15 +214,15 @@ def _suits(first: Node, product: Node) -> bool:
 def _grid(first: Node, rows: Size, *, pools: bool) -> _Grid:
     """TileLoop of about so many rows, taken from the innermost axes first."""
     grid, shape = _Grid(), first.outputs[0].shape
-    batched = [axis for axis in range(_row_axes(first)) if first.inputs[1].shape[axis] != 1]
-    shared = [axis for axis in range(_row_axes(first)) if axis not in batched and shape[axis] != 1]
-    if not _has_weights(first):  # attention: a block has one head's keys, and all the heads that share them
+    batched = [axis for axis in range(len(shape) - 1) if first.inputs[1].shape[axis] != 1]
+    shared = [axis for axis in range(len(shape) - 1) if axis not in batched and shape[axis] != 1]
+    if not _has_weights(first):  # attention: a tile has one head's keys, and all the heads that share them
         shared = shared[-1:]
         for axis in batched:
             grid.cut(axis, shape[axis], 1)
     inner: Size = 1
     for axis in reversed(shared):
-        unit = _TILE_ROWS if axis == shared[-1] else 2 if pools and axis > 0 else 1
+        unit = _ROW_MULTIPLE if axis == shared[-1] else 2 if pools and axis > 0 else 1
         step = _step(shape[axis], dims.maximum(rows // inner, 1), unit)
         grid.cut(axis, shape[axis], step)
         inner *= dims.minimum(step, shape[axis]) if axis in grid.part else shape[axis]
@@ -223,7 +230,7 @@ def _grid(first: Node, rows: Size, *, pools: bool) -> _Grid:
 
 
 def _step(whole: Size, wanted: Size, unit: int) -> Size:
-    """A multiple of the unit near the wanted length. Where lengths are known, blocks are evened out."""
+    """A multiple of the unit near the wanted length. Where lengths are known, tiles are evened out."""
     if isinstance(whole, int) and isinstance(wanted, int) and whole:
         wanted = dims.ceil_div(whole, max(round(whole / wanted), 1))
     return unit * dims.ceil_div(wanted, unit)

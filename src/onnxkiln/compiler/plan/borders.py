@@ -6,9 +6,8 @@ from onnxkiln import dims
 from onnxkiln.compiler.buffers import BufferView
 from onnxkiln.compiler.expr import Const, Element, Expr, Store
 from onnxkiln.compiler.indices import nest
-from onnxkiln.compiler.kernel.loops import merged
+from onnxkiln.compiler.kernels import Nest
 from onnxkiln.compiler.plan.placement import Placement
-from onnxkiln.compiler.program import Nest
 from onnxkiln.dims import Size
 from onnxkiln.ir.graph import Node, Value
 from onnxkiln.ir.indexing import Pad
@@ -17,11 +16,11 @@ from onnxkiln.ir.indexing import Pad
 def filler(value: Value, placement: Placement) -> Expr:
     if value.data is not None:
         return Const.of(value.data, value.dtype)
-    home = placement.locate(value)
-    return Element(value.dtype, (), home.buffer, home.address(()))
+    view = placement.locate(value)
+    return Element(value.dtype, (), view.buffer, view.address(()))
 
 
-def kernels(node: Node, home: BufferView, order: Sequence[int], fill: Expr | None = None) -> Iterator[Nest]:
+def kernels(node: Node, view: BufferView, order: Sequence[int], fill: Expr | None = None) -> Iterator[Nest]:
     """One kernel for each padded axis, innermost first. Each also covers the borders made before it."""
     prim, x = node.prim, node.inputs[0]
     assert isinstance(prim, Pad)
@@ -32,10 +31,10 @@ def kernels(node: Node, home: BufferView, order: Sequence[int], fill: Expr | Non
             loops, index = nest((*lengths[:axis], total - n, *lengths[axis + 1 :]), order)
             at = [i + offset for i, offset in zip(index, offsets)]
             at[axis] = index[axis] + n * dims.ge(index[axis], before)
-            target = Element(x.dtype, (), home.buffer, home.address(tuple(at)))
+            target = Element(x.dtype, (), view.buffer, view.address(tuple(at)))
             at[axis] = before + _source(prim.mode, at[axis] - before, n)
-            value = fill or Element(x.dtype, (), home.buffer, home.address(tuple(at)))
-            yield Nest(*merged(loops, Store(x.dtype, (target, value))), (node.origin,))
+            value = fill or Element(x.dtype, (), view.buffer, view.address(tuple(at)))
+            yield Nest(loops, Store(x.dtype, (target, value)), (node.origin,))
         lengths[axis], offsets[axis] = total, 0
 
 

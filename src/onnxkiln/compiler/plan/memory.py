@@ -1,21 +1,18 @@
-"""Plan memory once for all sizes: buffers that are never alive together share a slot."""
+"""The memory pass. It plans once for all sizes: buffers that are never alive together share a slot."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 
 from onnxkiln import dims
 from onnxkiln.compiler.buffers import Buffer
-from onnxkiln.compiler.expr import Store
 from onnxkiln.compiler.indices import typical
 from onnxkiln.compiler.program import (
     THREADS,
     Alias,
+    Allocate,
     Branch,
     Copy,
-    Nest,
-    Pool,
     Program,
     Repeat,
     Slot,
@@ -23,138 +20,179 @@ from onnxkiln.compiler.program import (
     TileLoop,
     all_steps,
     buffers_of,
+    buffers_written_by,
+    map_steps,
 )
-from onnxkiln.dims import Size, Symbol
+from onnxkiln.compiler.target import Target
+from onnxkiln.dims import Size
 
 ALIGNMENT = 64
-_SLICE_BYTES = 1 << 21
-"""The working memory, for each thread, that is still mostly in a cache."""
+_MOST_SLOTS_TRIED = 256
+"""For each buffer. It keeps the time linear where thousands are alive together."""
+
+
+def plan_memory(program: Program, target: Target) -> Program:
+    program = replace(program, steps=map_steps(program.steps, _with_scratch))
+    slots = _share_slots(lifetimes(program))
+
+    def with_slots(step: Step) -> Step:
+        return replace(step, slots=tuple(slots.get(step, ()))) if isinstance(step, Allocate) else step
+
+    program = replace(program, steps=map_steps(program.steps, with_slots))
+    return replace(program, longest_slice=_longest_slice(program, target))
+
+
+def _with_scratch(step: Step) -> Step:
+    """Whatever a tile loop's kernels write, but for its result, needs room for one tile on each thread."""
+    if not isinstance(step, TileLoop):
+        return step
+    scratch = {}
+    for buffer in buffers_written_by(step):
+        if buffer is not step.result:
+            line = ALIGNMENT // buffer.dtype.itemsize
+            scratch[buffer] = dims.ceil_div(step.largest(buffer.count), line) * line
+    return replace(step, scratch=scratch)
 
 
 @dataclass
-class _Life:
-    pool: Pool
+class Lifetime:
+    allocation: Allocate
     first: int
     last: int
     nbytes: Size
 
 
+def lifetimes(program: Program) -> dict[Buffer, Lifetime]:
+    """For each buffer of the kind `arena`, from the first step that uses it to the last."""
+    tracker = _Tracker()
+    tracker.follow(program.steps)
+    tracker.clock += 1
+    for buffer, _ in program.outputs:
+        tracker.touch(buffer)
+    return tracker.lives
+
+
 @dataclass
-class _Lives:
-    lives: dict[Buffer, _Life] = field(default_factory=dict)
+class _Tracker:
+    lives: dict[Buffer, Lifetime] = field(default_factory=dict)
     targets: dict[Buffer, list[Buffer]] = field(default_factory=dict)
+    allocations: list[Allocate] = field(default_factory=list)
+    """Those that the current step comes after, and is inside the branch or loop of."""
+    touched: list[Lifetime] = field(default_factory=list)
     clock: int = 0
     taken: Size = 1
     """Whether the current step runs, as far as the inputs' lengths tell."""
 
-    def follow(self, steps: Sequence[Step], pools: list[Pool]) -> None:
+    def follow(self, steps: Sequence[Step]) -> None:
         for step in steps:
             self.clock += 1
-            if isinstance(step, Pool):
-                pools = [*pools, step]
+            if isinstance(step, Allocate):
+                self.allocations.append(step)
             elif isinstance(step, Branch):
-                self._follow_branch(step, pools)
+                self._follow_branch(step)
             elif isinstance(step, Repeat):
-                self._follow_loop(step, pools)
+                self._follow_loop(step)
             elif isinstance(step, Alias):
                 self.targets.setdefault(step.alias, []).append(step.source)
+            scratch = step.scratch if isinstance(step, TileLoop) else {}
             for buffer in buffers_of(step):
-                self.touch(buffer, pools)
+                self.touch(buffer, THREADS.dim * scratch[buffer] if buffer in scratch else None)
 
-    def _follow_branch(self, branch: Branch, pools: list[Pool]) -> None:
+    def _follow_inner(self, steps: Sequence[Step]) -> None:
+        outer = len(self.allocations)
+        self.follow(steps)
+        del self.allocations[outer:]
+
+    def _follow_branch(self, branch: Branch) -> None:
         outer, holds = self.taken, dims.ne(branch.condition, 0)
         is_known = not any(symbol.opaque for symbol in dims.symbols_of(holds))
         for steps, chosen in ((branch.then, holds), (branch.otherwise, 1 - holds)):
             self.taken = dims.all_of(outer, chosen) if is_known else outer
-            self.follow(steps, pools)
+            self._follow_inner(steps)
         self.taken = outer
 
-    def _follow_loop(self, loop: Repeat, pools: list[Pool]) -> None:
-        start = self.clock
+    def _follow_loop(self, loop: Repeat) -> None:
+        start, earlier = self.clock, len(self.touched)
         for step in loop.body:
             # A stack holds the rows of earlier iterations. Other targets may be sized inside the loop.
             if isinstance(step, Copy) and loop.counter in dims.symbols_of(step.target.offset):
-                self.touch(step.target.buffer, pools)
-        self.follow(loop.body, pools)
-        for life in self.lives.values():
+                self.touch(step.target.buffer)
+        self._follow_inner(loop.body)
+        for life in self.touched[earlier:]:
             if life.first <= start < life.last:  # the next iteration will want it again
                 life.last = self.clock
 
-    def touch(self, buffer: Buffer, pools: list[Pool]) -> None:
+    def touch(self, buffer: Buffer, count: Size | None = None) -> None:
         for target in self.targets.get(buffer, ()):
-            self.touch(target, pools)
-        if buffer in self.lives:
-            self.lives[buffer].last = self.clock
-        elif buffer.kind == "arena":
-            symbols = dims.symbols_of(buffer.count)
-            pool = next((r for r in reversed(pools) if not r.symbols.isdisjoint(symbols)), pools[0])
-            nbytes = dims.select(self.taken, buffer.nbytes, 0) if symbols else buffer.nbytes
-            self.lives[buffer] = _Life(pool, self.clock, self.clock, nbytes)
+            self.touch(target)
+        if buffer.kind != "arena":
+            return
+        if buffer not in self.lives:
+            nbytes = buffer.nbytes if count is None else count * buffer.dtype.itemsize
+            symbols = dims.symbols_of(nbytes)
+            sizing = (step for step in reversed(self.allocations) if not step.symbols.isdisjoint(symbols))
+            allocation = next(sizing, self.allocations[0])
+            nbytes = dims.select(self.taken, nbytes, 0) if symbols else nbytes
+            self.lives[buffer] = Lifetime(allocation, self.clock, self.clock, nbytes)
+        self.lives[buffer].last = self.clock
+        self.touched.append(self.lives[buffer])
 
 
-def plan(program: Program) -> None:
-    """Fill in the slots of the program's pools."""
-    tracker = _Lives()
-    tracker.follow(program.steps, [])
-    tracker.clock += 1
-    for buffer, _ in program.outputs:
-        tracker.touch(buffer, [step for step in program.steps if isinstance(step, Pool)])
-    lives = tracker.lives
-    busy: dict[Slot, int] = {}  # one bit for each step
-    for buffer in sorted(lives, key=lambda buffer: -typical(buffer.nbytes)):
+@dataclass
+class _OpenSlot:
+    buffers: list[Buffer] = field(default_factory=list)
+    busy: int = 0
+    """One bit for each step."""
+
+
+def _share_slots(lives: dict[Buffer, Lifetime]) -> dict[Allocate, list[Slot]]:
+    """The largest buffers go first, each into the first slot that is free for all of its life."""
+    opened: dict[Allocate, list[_OpenSlot]] = {}
+    for buffer in sorted(lives, key=lambda buffer: -typical(lives[buffer].nbytes)):
         life = lives[buffer]
-        span = (2 << life.last) - (1 << life.first)
-        slot = next((slot for slot in life.pool.slots if not busy[slot] & span), None)
+        span, slots = (2 << life.last) - (1 << life.first), opened.setdefault(life.allocation, [])
+        slot = next((slot for slot in slots[-_MOST_SLOTS_TRIED:] if not slot.busy & span), None)
         if slot is None:
-            life.pool.slots.append(slot := Slot([], 0))
+            slots.append(slot := _OpenSlot())
         slot.buffers.append(buffer)
-        busy[slot] = busy.get(slot, 0) | span
-    for pool in dict.fromkeys(life.pool for life in lives.values()):
-        for slot in pool.slots:
-            for nbytes in dict.fromkeys(lives[buffer].nbytes for buffer in slot.buffers):
-                slot.nbytes = dims.maximum(slot.nbytes, nbytes)
+        slot.busy |= span
+
+    def close(slot: _OpenSlot) -> Slot:
+        sizes = dict.fromkeys(lives[buffer].nbytes for buffer in slot.buffers)
+        nbytes = reduce(dims.maximum, [0, *sizes])
+        return Slot(tuple(slot.buffers), dims.ceil_div(nbytes, ALIGNMENT) * ALIGNMENT)
+
+    return {allocation: list(map(close, slots)) for allocation, slots in opened.items()}
 
 
-def give_scratch(blocks: TileLoop, result: Buffer) -> None:
-    """Whatever the kernels write, but for their result, needs room for one block on each thread."""
-    bodies = (kernel.body if isinstance(kernel, Nest) else kernel.epilogue for kernel in blocks.body)
-    written = (expr.target.buffer for body in bodies for expr in body.walk() if isinstance(expr, Store))
-    for buffer in dict.fromkeys(written):
-        if buffer is not result:
-            line = ALIGNMENT // buffer.dtype.itemsize
-            blocks.scratch[buffer] = dims.ceil_div(blocks.largest(buffer.count), line) * line
-            buffer.count = THREADS.dim * blocks.scratch[buffer]
+def can_be_sliced(program: Program) -> bool:
+    return program.batch is not None and all(buffer.kind == "output" for buffer, _ in program.outputs)
 
 
-def sliced(program: Program, batch: Symbol) -> Program:
+def _longest_slice(program: Program, target: Target) -> Size | None:
     """Each slice reads the weights again, so its own memory must outweigh them."""
-    each = dims.substitute(offsets(program.arena)[-1], {batch: 1, THREADS: 0})
+    if program.batch is None or not can_be_sliced(program):
+        return None
+    each = dims.substitute(allocation_size(program.arena), {program.batch: 1, THREADS: 0})
     if each == 0:
-        return program
-    weights = {
-        id(s.data): s.nbytes
-        for step in all_steps(program.steps)
-        for s in buffers_of(step)
-        if s.kind == "weight"
-    }
-    budget = THREADS.dim * _SLICE_BYTES + 2 * sum(weights.values())
-    return replace(program, batch=(batch, dims.maximum(budget // dims.maximum(each, 1), 1)))
+        return None
+    weights = {x for step in all_steps(program.steps) for x in buffers_of(step) if x.kind == "weight"}
+    budget = THREADS.dim * target.slice_bytes + 2 * sum(int(x.nbytes) for x in weights)
+    return dims.maximum(budget // dims.maximum(each, 1), 1)
+
+
+def allocation_size(allocation: Allocate) -> Size:
+    return dims.total(slot.nbytes for slot in allocation.slots)
 
 
 def arena_size(program: Program) -> Size:
-    total = offsets(program.arena)[-1]
-    if program.batch is None:
+    """For the largest slice of the batch."""
+    total, batch, longest = allocation_size(program.arena), program.batch, program.longest_slice
+    if batch is None or longest is None:
         return total
-    batch, longest = program.batch
     lengths = [dims.minimum(batch.dim, longest)]
-    # Where the batch decides how another axis is cut, a short last slice may have the larger blocks.
-    chains = (step for step in all_steps(program.steps) if isinstance(step, TileLoop))
-    if any(batch in dims.symbols_of(*chain.steps) for chain in chains):
+    # Where the batch decides how another axis is cut, a short last slice may have the larger tiles.
+    tile_loops = (step for step in all_steps(program.steps) if isinstance(step, TileLoop))
+    if any(batch in dims.symbols_of(*loop.steps) for loop in tile_loops):
         lengths.append((batch.dim - 1) % longest + 1)
     return reduce(dims.maximum, (dims.substitute(total, {batch: length}) for length in lengths))
-
-
-def offsets(pool: Pool) -> list[Size]:
-    """Where each slot starts, and last the size of the whole pool."""
-    rounded = (dims.ceil_div(slot.nbytes, ALIGNMENT) * ALIGNMENT for slot in pool.slots)
-    return list(itertools.accumulate(rounded, initial=0))

@@ -1,39 +1,41 @@
-"""Walk a primitive graph backwards, and turn it into the steps of a program."""
+"""The planning pass: walk a primitive graph backwards, and turn it into the steps of a program.
+
+Fusion and placement depend on each other, so one walk decides both. A value's readers come first, and so
+by the time of its own node it is known whether anyone wants it in memory, and where.
+"""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeAlias
 
 from onnxkiln import dims
-from onnxkiln.compiler.buffers import Buffer, BufferView
-from onnxkiln.compiler.kernel import building
-from onnxkiln.compiler.passes.batches import independent_batch
+from onnxkiln.compiler.buffers import Buffer, BufferView, Kind
+from onnxkiln.compiler.indices import stride
+from onnxkiln.compiler.kernels import Pointer
 from onnxkiln.compiler.passes.contraction import Contract
+from onnxkiln.compiler.passes.layout import Layouts
 from onnxkiln.compiler.passes.parts import Tiled
-from onnxkiln.compiler.passes.products import lower_products
-from onnxkiln.compiler.passes.tiling import cut_into_blocks
-from onnxkiln.compiler.plan import borders, memory
-from onnxkiln.compiler.plan.fusion import FUSIBLE, Fusion, Job
+from onnxkiln.compiler.plan import borders
+from onnxkiln.compiler.plan.fusion import FUSIBLE, Fusion
 from onnxkiln.compiler.plan.placement import Placement
 from onnxkiln.compiler.plan.routines import ROUTINES, Operands
 from onnxkiln.compiler.program import (
     Alias,
+    Allocate,
     Assign,
     Branch,
     Copy,
     Fetch,
-    Gemm,
-    Nest,
-    Pointer,
-    Pool,
+    FusedProduct,
+    FusionGroup,
     Program,
     Repeat,
     Routine,
     Step,
     TileLoop,
     Verify,
+    map_steps,
 )
 from onnxkiln.compiler.target import Target
 from onnxkiln.dims import Shape, Size, Symbol
@@ -43,259 +45,245 @@ from onnxkiln.ir.indexing import Concat, Pad, Scatter
 from onnxkiln.ir.kernels import NonZero
 from onnxkiln.tensor.symbolic import elements_of
 
-Draft: TypeAlias = Step | Callable[[], Step]
-"""A kernel's body cannot be written until every node before it has been decided on."""
+
+@dataclass(frozen=True)
+class FusionPlan:
+    program: Program
+    """Its kernels are fusion groups."""
+    views: Mapping[Value, BufferView]
+    """The values that are in memory, and where."""
+    layouts: Layouts
 
 
-def compile_region(block: Region, target: Target) -> Program:
-    batch = independent_batch(block)
-    lower_products(block, target)
-    cut_into_blocks(block)
-    program = _Scheduler(block).program()
-    memory.plan(program)
-    is_planned = all(buffer.kind == "output" for buffer, _ in program.outputs)
-    return memory.sliced(program, batch) if batch is not None and is_planned else program
+def plan_fusion(root: Region, target: Target) -> FusionPlan:
+    return _Planner(root).plan()
 
 
-def _finished(drafts: Iterable[Draft]) -> list[Step]:
-    return [draft() if callable(draft) else draft for draft in drafts]
-
-
-class _Scheduler:
+class _Planner:
     def __init__(self, root: Region) -> None:
-        self._root = self._block = root
+        self._root = self._region = root
         self._placement = Placement(root)
         self._fusion = Fusion(self._placement)
         self._serial = itertools.count()
-        self._builders: dict[Node, Callable[[Job], Step]] = {}
         for node in root.walk():
-            self._settle_outputs(node)
+            if isinstance(node.prim, (If, Loop, *ROUTINES)):
+                for value in node.outputs:
+                    self._placement.assign(value, _own_buffer(node, value))
 
-    def _settle_outputs(self, node: Node) -> None:
-        """Routines and control flow write to buffers of their own, whatever their readers would like."""
-        for value in node.outputs if isinstance(node.prim, (If, Loop, *ROUTINES)) else ():
-            buffer = Buffer.fresh(value)
-            if isinstance(node.prim, NonZero):
-                buffer.count = node.inputs[0].size
-            elif isinstance(node.prim, If):
-                buffer.kind = "alias"
-            elif not dims.symbols_of(*value.shape).isdisjoint(node.prim.defines):
-                buffer.kind = "growing"
-            self._placement.settle(value, buffer)
-
-    def program(self) -> Program:
+    def plan(self) -> FusionPlan:
         root, placement = self._root, self._placement
-        inputs = [(placement.settle(x, Buffer("input", x.dtype, x.size)), x.shape) for x in root.params]
-        outputs = [(Buffer.fresh(y), y.shape) for y in root.results]
-        for buffer, shape in outputs:
-            if all(map(placement.is_known_at_entry, dims.symbols_of(*shape))):
-                buffer.kind = "output"
-        last = [d for y, (buffer, _) in zip(root.results, outputs) for d in self._fill(y, buffer)]
-        return Program(tuple(inputs), tuple(outputs), _finished(self._nodes(root, ()) + last))
+        inputs = [(placement.assign(x, Buffer("input", x.dtype, x.size)), x.shape) for x in root.params]
+        outputs = []
+        for y in root.results:
+            is_planned = all(map(placement.is_known_at_entry, dims.symbols_of(*y.shape)))
+            outputs.append((Buffer("output" if is_planned else "arena", y.dtype, y.size), y.shape))
+        last = [step for y, (buffer, _) in zip(root.results, outputs) for step in self._fill(y, buffer)]
+        steps = map_steps(
+            self._nodes(root, ()) + last,
+            lambda step: self._fusion.complete(step) if isinstance(step, FusionGroup) else step,
+        )
+        program = Program(tuple(inputs), tuple(outputs), steps, root.batch)
+        return FusionPlan(program, placement.views, placement.layouts)
 
-    def _nodes(self, block: Region, given: Iterable[Symbol]) -> list[Draft]:
+    def _nodes(self, region: Region, given: Iterable[Symbol]) -> list[Step]:
         """Each check runs as soon as its symbols are known, before any memory is sized by them."""
-        drafts = {node: self._node(node) for node in reversed(block.nodes)}
-        checks = _hoisted_checks(block)
-        steps: list[Draft] = [*checks.get(-1, []), Pool(frozenset(given))]
-        for time, node in enumerate(block.nodes):
-            steps += [*drafts[node], *checks.get(time, [])]
-            steps += [Pool(frozenset(node.prim.defines))] if node.prim.defines else []
+        own = {node: self._node(node) for node in reversed(region.nodes)}
+        checks = _hoisted_checks(region)
+        steps: list[Step] = [*checks.get(-1, []), Allocate(frozenset(given))]
+        for time, node in enumerate(region.nodes):
+            steps += [*own[node], *checks.get(time, [])]
+            steps += [Allocate(frozenset(node.prim.defines))] if node.prim.defines else []
         return steps
 
-    def _node(self, node: Node) -> list[Draft]:
+    def _node(self, node: Node) -> list[Step]:
         prim = node.prim
         if not (prim.defines or node.regions or any(map(self._fusion.is_needed, node.outputs))):
             return []
         if type(prim) in ROUTINES:
-            drafts, inputs = self._dense(*node.inputs)
-            output = Pointer(self._buffer(node.outputs[0]))
-            steps = ROUTINES[type(prim)](prim, Operands(node, output, inputs, self._fresh))
-            return drafts + [
-                replace(s, origins=(node.origin,)) if isinstance(s, Routine) else s for s in steps
-            ]
+            return self._routine(node)
         match prim:
             case Read(symbols):
-                drafts, (source,) = self._dense(*node.inputs)
-                return [*drafts, Fetch(symbols, source)]
+                steps, (source,) = self._dense(*node.inputs)
+                return [*steps, Fetch(symbols, source)]
             case If():
                 return self._branch(node)
             case Loop():
                 return self._loop(node, prim)
             case Tiled():
-                return self._blockwise(node, prim)
+                return self._tile_loop(node, prim)
             case Contract():
                 return self._product(node)
         if isinstance(prim, FUSIBLE) and self._fusion.absorb(node):
             return []
-        home = self._placement.locate(node.outputs[0])
+        view = self._placement.locate(node.outputs[0])
         match prim:
             case Concat(_, axis):
                 starts = itertools.accumulate((part.shape[axis] for part in node.inputs), initial=0)
                 corners = ([start if i == axis else 0 for i in range(len(prim.shape))] for start in starts)
-                parts = zip(node.inputs, corners)
-                return [
-                    d for x, corner in parts for d in self._deliver(x, home.shifted(corner, x.shape), node)
-                ]
+                places = ((x, view.shifted(corner, x.shape)) for x, corner in zip(node.inputs, corners))
+                return [step for x, place in places for step in self._deliver(x, place, node.origin)]
             case Pad(_, before):
                 x, *fill = node.inputs
                 order = self._placement.layouts.order(node.outputs[0])
                 filler = [borders.filler(value, self._placement) for value in fill]
-                interior = self._deliver(x, home.shifted(before, x.shape), node)
-                return [*interior, *borders.kernels(node, home, order, *filler)]
+                interior = self._deliver(x, view.shifted(before, x.shape), node.origin)
+                return [*interior, *borders.kernels(node, view, order, *filler)]
             case Scatter():
-                updating = self._kernel(self._fusion.scatter_job(node, home, self._block))
-                return [*self._deliver(node.inputs[0], replace(home, overwritten=True), node), updating]
-        return [self._kernel(self._fusion.job(node.outputs[0], home, self._block, node.origin))]
+                x, updates, *_ = node.inputs
+                updating = self._start(FusionGroup(updates, view, (), node.origin, copies=True, scatter=node))
+                return [*self._deliver(x, replace(view, overwritten=True), node.origin), updating]
+        return [self._start(FusionGroup(node.outputs[0], view, (), node.origin))]
 
-    def _kernel(self, job: Job) -> Draft:
-        def finish() -> Step:
-            return (
-                self._builders[job.product[0]](job) if job.product else building.nest_of(job, self._placement)
-            )
-
-        return finish
+    def _start(self, group: FusionGroup) -> FusionGroup:
+        return self._fusion.start(group, self._region)
 
     def _fresh(self) -> Symbol:
         return Symbol(f"!{next(self._serial)}", None, opaque=True)
 
     def _buffer(self, value: Value) -> Buffer:
-        return self._placement.homes[value].buffer
+        return self._placement.views[value].buffer
 
-    def _deliver(self, value: Value, home: BufferView, reader: Node | None = None) -> list[Draft]:
-        """See to it that the value is at `home`. The steps are those that must run where it is needed."""
-        if value.size == 0 or (copy := self._placement.move_in(value, home, self._block)) is None:
+    def _deliver(self, value: Value, view: BufferView, origin: str = "") -> list[Step]:
+        """See to it that the value is in the view. The steps are those that must run where it is needed."""
+        if value.size == 0 or (copy := self._placement.write_in_place(value, view, self._region)) is None:
             return []
-        return [
-            self._kernel(self._fusion.job(*copy, self._block, reader.origin if reader else "", copies=True))
-        ]
+        return [self._start(FusionGroup(*copy, (), origin, copies=True))]
 
-    def _fill(self, value: Value, buffer: Buffer) -> list[Draft]:
+    def _fill(self, value: Value, buffer: Buffer) -> list[Step]:
         return self._deliver(value, BufferView.dense(buffer, value.shape))
 
-    def _suitable(self, value: Value, suits: Callable[[BufferView], bool]) -> tuple[list[Draft], BufferView]:
-        """The value's own home if that suits, and otherwise a row-major one."""
-        if suits(self._placement.locate(value, commit=False)):
+    def _suitable(self, value: Value, suits: Callable[[BufferView], bool]) -> tuple[list[Step], BufferView]:
+        """The value's own place if that suits, and otherwise a row-major one."""
+        if suits(self._placement.preview(value)):
             return [], self._placement.locate(value)
-        buffer = Buffer.fresh(value)
+        buffer = Buffer.to_hold(value)
         return self._fill(value, buffer), BufferView.dense(buffer, value.shape)
 
-    def _dense(self, *values: Value) -> tuple[list[Draft], list[Pointer]]:
-        drafts: list[Draft] = []
+    def _dense(self, *values: Value) -> tuple[list[Step], list[Pointer]]:
+        steps: list[Step] = []
         pointers = []
         for x in values:
-            steps, home = self._suitable(x, partial(BufferView.is_dense, shape=x.shape))
-            drafts += steps
-            pointers.append(Pointer(home.buffer, home.address((0,) * len(x.shape))))
-        return drafts, pointers
+            copying, view = self._suitable(x, partial(BufferView.is_dense, shape=x.shape))
+            steps += copying
+            pointers.append(Pointer(view.buffer, view.address((0,) * len(x.shape))))
+        return steps, pointers
 
-    def _product(self, node: Node) -> list[Draft]:
-        a, b = node.inputs
-        a_steps, a_home = self._suitable(a, partial(building.is_walkable, node))
-        b_steps, b_home = self._suitable(b, partial(BufferView.is_dense, shape=b.shape))
-        kernel = self._with_epilogue(node, lambda job: building.gemm_of(job, a_home, b_home, self._placement))
-        return a_steps + b_steps + kernel
+    def _routine(self, node: Node) -> list[Step]:
+        copying, inputs = self._dense(*node.inputs)
+        operands = Operands(node, Pointer(self._buffer(node.outputs[0])), inputs, self._fresh)
+        steps = ROUTINES[type(node.prim)](node.prim, operands)
+        return copying + [replace(s, origins=(node.origin,)) if isinstance(s, Routine) else s for s in steps]
 
-    def _with_epilogue(self, node: Node, build: Callable[[Job], Step]) -> list[Draft]:
-        """The node takes over the kernel that uses its result, if it can, and otherwise gets its own."""
-        self._builders[node] = build
-        if self._fusion.epilogue_of(node):
-            return []
-        (result,) = node.outputs
-        home = self._placement.locate(result)
-        return [self._kernel(Job(result, home, self._block, (), (), node.origin, product=(node,)))]
+    def _product(self, node: Node) -> list[Step]:
+        """The product takes over the kernel that uses its result, if it can, and otherwise gets its own."""
+        (a, b), (result,) = node.inputs, node.outputs
+        a_steps, a_view = self._suitable(a, partial(_is_walkable, node))
+        b_steps, b_view = self._suitable(b, partial(BufferView.is_dense, shape=b.shape))
+        if self._fusion.absorb_product(node, a_view, b_view):
+            return a_steps + b_steps
+        product = FusedProduct(node, a_view, b_view, ())
+        group = FusionGroup(result, self._placement.locate(result), (), node.origin, product=product)
+        return [*a_steps, *b_steps, self._start(group)]
 
-    def _truth(self, value: Value) -> tuple[list[Draft], Size]:
+    def _truth(self, value: Value) -> tuple[list[Step], Size]:
         if (known := elements_of(value)) is not None:
             return [], known.item()
-        symbol, (drafts, (source,)) = self._fresh(), self._dense(value)
-        return [*drafts, Fetch((symbol,), source)], dims.ne(symbol.dim, 0)
+        symbol, (steps, (source,)) = self._fresh(), self._dense(value)
+        return [*steps, Fetch((symbol,), source)], dims.ne(symbol.dim, 0)
 
-    def _inside(self, block: Region, given: Iterable[Symbol], end: Callable[[], list[Draft]]) -> list[Draft]:
-        outer, self._block = self._block, block
+    def _inside(
+        self, region: Region, given: Iterable[Symbol], end: Callable[[], list[Step]]
+    ) -> tuple[Step, ...]:
+        outer, self._region = self._region, region
         last = end()
-        drafts = self._nodes(block, given) + last
-        self._block = outer
-        return drafts
+        steps = (*self._nodes(region, given), *last)
+        self._region = outer
+        return steps
 
-    def _blockwise(self, node: Node, prim: Tiled) -> list[Draft]:
-        (body,), home, drafts = node.regions, self._placement.locate(node.outputs[0]), []
+    def _tile_loop(self, node: Node, prim: Tiled) -> list[Step]:
+        (body,), view, steps = node.regions, self._placement.locate(node.outputs[0]), []
         lefts = {inner.inputs[0]: inner for inner in body.nodes if isinstance(inner.prim, Contract)}
         for param, x in zip(body.params, node.inputs):
             is_packed = partial(BufferView.is_dense, shape=x.shape)
-            suits = partial(building.is_walkable, lefts[param]) if param in lefts else is_packed
-            steps, self._placement.homes[param] = self._suitable(x, suits)
-            drafts += steps
+            suits = partial(_is_walkable, lefts[param]) if param in lefts else is_packed
+            copying, self._placement.views[param] = self._suitable(x, suits)
+            steps += copying
         (part,) = body.results
-        inside = self._inside(
-            body, (), lambda: self._deliver(part, home.shifted(prim.corner, part.shape), node)
-        )
+        place = view.shifted(prim.corner, part.shape)
+        inside = self._inside(body, (), lambda: self._deliver(part, place, node.origin))
+        kernels = tuple(step for step in inside if not isinstance(step, Allocate))
+        return [*steps, TileLoop(dict(prim.counts), dict(prim.lengths), prim.steps, kernels, view.buffer)]
 
-        def finish() -> Step:
-            kernels = tuple(step for step in _finished(inside) if isinstance(step, Nest | Gemm))
-            blocks = TileLoop(dict(prim.counts), dict(prim.lengths), prim.steps, kernels, {})
-            memory.give_scratch(blocks, home.buffer)
-            return blocks
+    def _branch(self, node: Node) -> list[Step]:
+        def end() -> list[Step]:
+            steps: list[Step] = []
+            for result, output in zip(self._region.results, node.outputs):
+                buffer = Buffer.to_hold(result)
+                steps += [*self._fill(result, buffer), Alias(self._buffer(output), buffer)]
+            return [*steps, Assign(_lengths(node, _shapes(node.outputs), _shapes(self._region.results)))]
 
-        return [*drafts, finish]
+        then, otherwise = (self._inside(region, (), end) for region in node.regions)
+        steps, condition = self._truth(node.inputs[0])
+        return [*steps, Branch(condition, then, otherwise)]
 
-    def _branch(self, node: Node) -> list[Draft]:
-        def end() -> list[Draft]:
-            drafts: list[Draft] = []
-            for result, output in zip(self._block.results, node.outputs):
-                buffer = Buffer.fresh(result)
-                drafts += [*self._fill(result, buffer), Alias(self._buffer(output), buffer)]
-            return [*drafts, Assign(_lengths(node, _shapes(node.outputs), _shapes(self._block.results)))]
-
-        then, otherwise = (self._inside(block, (), end) for block in node.regions)
-        drafts, condition = self._truth(node.inputs[0])
-        return [*drafts, lambda: Branch(condition, _finished(then), _finished(otherwise))]
-
-    def _loop(self, node: Node, prim: Loop) -> list[Draft]:
+    def _loop(self, node: Node, prim: Loop) -> list[Step]:
         (body,), going, counter = node.regions, self._fresh(), prim.counter.dim
         states, stacks = node.outputs[: len(body.params)], node.outputs[len(body.params) :]
         for param, state in zip(body.params, states):
-            self._placement.settle(param, self._buffer(state))
+            self._placement.assign(param, self._buffer(state))
 
-        def end() -> list[Draft]:
+        def end() -> list[Step]:
             """Results are complete before any state is overwritten, since they may read all of them."""
-            drafts, condition = self._truth(body.results[0])
+            steps, condition = self._truth(body.results[0])
             results, copies = body.results[1:], []
             for result, output in zip(results, node.outputs):
-                buffer, offset = Buffer.fresh(result), counter * result.size if output in stacks else 0
-                drafts += self._fill(result, buffer)
+                buffer, offset = Buffer.to_hold(result), counter * result.size if output in stacks else 0
+                steps += self._fill(result, buffer)
                 copies.append(Copy(Pointer(self._buffer(output), offset), Pointer(buffer), result.size))
             rows = _lengths(node, [x.shape[1:] for x in stacks], _shapes(results[len(states) :]))
             for symbol, length in rows.items():
                 same = dims.any_of(dims.eq(counter, 0), dims.eq(symbol.dim, length))
                 message = "a scan output changes a length from {} to {} between iterations"
-                drafts.append(Verify(Check(same, message, (symbol.dim, length)), node.origin))
+                steps.append(Verify(Check(same, message, (symbol.dim, length)), node.origin))
             lengths = _lengths(node, _shapes(states), _shapes(results)) | rows
-            return [*drafts, *copies, Assign(lengths | {going: condition, prim.trips: counter + 1})]
+            return [*steps, *copies, Assign(lengths | {going: condition, prim.trips: counter + 1})]
 
-        steps = self._inside(body, prim.defines, end)
-        drafts, condition = self._truth(node.inputs[0])
+        iteration = self._inside(body, prim.defines, end)
+        steps, condition = self._truth(node.inputs[0])
         moving, sources = self._dense(*node.inputs[1:])
         first = [
             Copy(Pointer(self._buffer(y)), at, x.size) for y, at, x in zip(states, sources, node.inputs[1:])
         ]
         lengths = dict.fromkeys(prim.fresh, 0) | _lengths(node, _shapes(states), _shapes(node.inputs[1:]))
         start = Assign({**lengths, going: condition, prim.trips: 0})
-        return [
-            *drafts,
-            *moving,
-            *first,
-            start,
-            lambda: Repeat(prim.counter, prim.limit, going, _finished(steps)),
-        ]
+        return [*steps, *moving, *first, start, Repeat(prim.counter, prim.limit, going, iteration)]
 
 
-def _hoisted_checks(block: Region) -> dict[int, list[Step]]:
+def _own_buffer(node: Node, value: Value) -> Buffer:
+    """Routines and control flow write to buffers of their own, whatever their readers would like."""
+    if isinstance(node.prim, NonZero):
+        return Buffer("arena", value.dtype, node.inputs[0].size)
+    grows = not dims.symbols_of(*value.shape).isdisjoint(node.prim.defines)
+    kind: Kind = "alias" if isinstance(node.prim, If) else "growing" if grows else "arena"
+    return Buffer(kind, value.dtype, value.size)
+
+
+def _is_walkable(product: Node, view: BufferView) -> bool:
+    """Whether a product can read its left operand from there, with a steady step for each of its depths."""
+    prim, a = product.prim, product.inputs[0]
+    assert isinstance(prim, Contract)
+    strides = [stride(view.address(prim.index), k) for k in prim.depths]
+    if a.dtype != product.outputs[0].dtype:
+        return None not in strides and view.is_dense(a.shape)
+    return None not in strides and (strides[-1] == 1 or dims.le(prim.depths[-1].extent, 4) == 1)
+
+
+def _hoisted_checks(region: Region) -> dict[int, list[Step]]:
     """The checks and guards, by the position of the node that they can first follow; -1 for none."""
-    times = {symbol: time for time, node in enumerate(block.nodes) for symbol in node.prim.defines}
+    times = {symbol: time for time, node in enumerate(region.nodes) for symbol in node.prim.defines}
     checks: dict[int, list[Step]] = {}
     last_guard = -1
-    for position, node in enumerate(block.nodes):
+    for position, node in enumerate(region.nodes):
         if isinstance(test := node.prim, Check | Guard):
             time = max((times.get(symbol, -1) for symbol in test.symbols), default=-1)
             if isinstance(test, Guard):

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from onnxkiln import dims
 from onnxkiln.base.dtypes import INT64, UINT64, suffix
 from onnxkiln.compiler.buffers import Buffer
+from onnxkiln.compiler.kernels import Pointer
 from onnxkiln.compiler.plan import trees
-from onnxkiln.compiler.program import THREADS, Draw, Fetch, Pointer, Routine, Step, Verify
+from onnxkiln.compiler.program import THREADS, Draw, Fetch, Routine, Step, Verify
 from onnxkiln.dims import Size, Symbol
 from onnxkiln.ir.control import Check
 from onnxkiln.ir.elementwise import Cumulate
@@ -15,6 +16,7 @@ from onnxkiln.ir.graph import Node, Prim
 from onnxkiln.ir.indexing import Bound
 from onnxkiln.ir.kernels import Argsort, Entropy, NonZero, RunNumber
 from onnxkiln.ir.trees import Trees
+from onnxkiln.tensor.trace import constant
 
 _HEADER = "kiln_routines.h"
 _PIECES_PER_THREAD = 4
@@ -68,7 +70,7 @@ def _argsort(prim: Argsort, call: Operands) -> list[Step]:
 def _trees(prim: Trees, call: Operands) -> list[Step]:
     (x,) = call.node.inputs
     packed, rows = trees.pack(prim, x.dtype), x.shape[0]
-    tables = (Pointer(Buffer.weight(table)) for table in packed.tables)
+    tables = (Pointer(Buffer.weight(constant(table))) for table in packed.tables)
     args: tuple[Pointer | Size, ...] = (call.output, *call.inputs, *tables, *x.shape, *packed.numbers)
     name, tasks = f"kiln_{packed.kernel}_{suffix(x.dtype)}", dims.ceil_div(rows, trees.ROWS_PER_BLOCK)
     if packed.scratch_words is not None:

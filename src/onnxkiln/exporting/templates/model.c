@@ -6,6 +6,12 @@
 #error "$name.c and $name.h come from different exports"
 #endif
 
+/* Where each weight starts among them all. */
+static const size_t kiln_weight_offsets[] = {
+$offsets
+};
+#define KILN_WEIGHT(number) ((char *)context->weights + kiln_weight_offsets[number])
+
 $code
 /* The entry points. kiln_first may assume what is usual: that no axis is empty, that axes with one name
    have one length. Where that turns out false, KILN_SECOND takes over. */

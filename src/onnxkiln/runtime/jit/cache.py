@@ -4,14 +4,14 @@ import hashlib
 import os
 import stat
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, lru_cache
 from pathlib import Path
 
 import platformdirs
 
-from onnxkiln.compiler.target import cpu_identity
+from onnxkiln.base import cpu
 from onnxkiln.errors import ToolchainError
 from onnxkiln.frontend.source import Audience
 from onnxkiln.runtime.jit import toolchain, upkeep
@@ -36,7 +36,7 @@ def _is_exposed(path: Path) -> bool:
 def key(*parts: str | bytes) -> str:
     """A name for what these parts give with this compiler on this CPU."""
     digest = hashlib.sha256()
-    for part in (toolchain.identity(), cpu_identity(), *parts):
+    for part in (toolchain.identity(), cpu.identity(), *parts):
         digest.update(hashlib.sha256(part.encode() if isinstance(part, str) else part).digest())
     return digest.hexdigest()[:40]
 
@@ -44,7 +44,7 @@ def key(*parts: str | bytes) -> str:
 @cache
 def own_code() -> bytes:
     """A digest of onnxkiln itself."""
-    walk = os.walk(Path(__file__).parents[1])
+    walk = os.walk(Path(__file__).parents[2])
     files = sorted(
         Path(top, n) for top, _, names in walk for n in names if n.endswith((".py", ".h", ".c", ".txt"))
     )
@@ -65,9 +65,13 @@ def writing(audience: Audience) -> Iterator[Path]:
 
 @contextmanager
 def transient() -> Iterator[Path]:
-    """A scratch folder that leaves nothing. Unlike the system's temporary folder, its files may be run."""
+    """A scratch folder in the cache that leaves nothing."""
     with _as_toolchain_error(), transient_folder(folder()) as scratch:
         yield scratch
+
+
+SCRATCH_FOLDERS = (transient_folder, transient)
+"""In the order in which they are tried. A container may let only one be written to, or run from."""
 
 
 @contextmanager
@@ -88,48 +92,63 @@ def _as_toolchain_error() -> Iterator[None]:
         ) from error
 
 
-def is_intact(library: Path) -> bool:
-    """Loading a damaged library would crash the process, so each has its digest beside it."""
-    try:
-        return library.with_suffix(".sum").read_bytes() == _digest(library)
-    except OSError:
-        return False
+def compile_library(units: Sequence[str], audience: Audience) -> bytes:
+    """The shared library for these C sources. The cache keeps it, and them beside it, if it can.
 
-
-def _digest(path: Path) -> bytes:
-    return hashlib.sha256(path.read_bytes()).hexdigest().encode()
-
-
-def compiled(*units: str, audience: Audience) -> Path | bytes:
-    """The shared library for these C sources, which are kept beside it.
-
-    A model's small constants are literals in both. So for this process alone, the result is the library's
-    contents, and the cache gets nothing.
+    A model's small constants are literals in both. So for this process alone, the cache gets nothing.
     """
-    library = folder() / f"{key(*units)}.so"
-    if not is_intact(library):
-        if audience == "process":
-            return _compiled_in_memory(library.name, units)
-        from filelock import FileLock  # slow to import, and a cache hit needs no lock
+    name = key(*units)
+    if (library := _cached_library(name)) is not None:
+        return library
+    if audience == "process":
+        return _compile_for_process(name, tuple(units))
+    from filelock import FileLock  # slow to import, and a cache hit needs no lock
 
-        with _as_toolchain_error(), FileLock(library.with_suffix(".lock")):
-            if not is_intact(library):
-                with writing(audience) as scratch:
-                    _build(units, built := scratch / library.name)
-                    built.with_suffix(".sum").write_bytes(_digest(built))
-    upkeep.mark_used(library)
+    with ExitStack() as held:
+        with suppress(ToolchainError), _as_toolchain_error():
+            held.enter_context(FileLock(folder() / f"{name}.lock"))
+        if (library := _cached_library(name)) is None:
+            library = _compile(name, units)
+            with suppress(ToolchainError), writing(audience) as scratch:
+                _write_sources(scratch, name, units)
+                (scratch / f"{name}.so").write_bytes(library)
+                (scratch / f"{name}.sum").write_bytes(_digest(library))
     return library
 
 
-@lru_cache(maxsize=64)
-def _compiled_in_memory(name: str, units: tuple[str, ...]) -> bytes:
-    with transient() as scratch:
-        _build(units, scratch / name)
-        return (scratch / name).read_bytes()
+def _cached_library(name: str) -> bytes | None:
+    """Loading a damaged library would crash the process, so each has its digest beside it."""
+    with suppress(OSError, ToolchainError):
+        library = (path := folder() / f"{name}.so").read_bytes()
+        if path.with_suffix(".sum").read_bytes() == _digest(library):
+            upkeep.mark_used(path)
+            return library
+    return None
 
 
-def _build(units: tuple[str, ...], library: Path) -> None:
-    files = [library.with_suffix(f".{n}.c" if n else ".c") for n in range(len(units))]
+def _digest(library: bytes) -> bytes:
+    return hashlib.sha256(library).hexdigest().encode()
+
+
+def _compile(name: str, units: Sequence[str]) -> bytes:
+    failures: list[Exception] = []
+    for scratch_folder in SCRATCH_FOLDERS:
+        try:
+            with scratch_folder() as scratch:
+                toolchain.build(_write_sources(scratch, name, units), library := scratch / f"{name}.so")
+                return library.read_bytes()
+        except toolchain.CodeRejected:
+            raise
+        except (OSError, ToolchainError) as error:
+            failures.append(error)
+    raise next(error for error in failures if isinstance(error, ToolchainError))
+
+
+_compile_for_process = lru_cache(maxsize=64)(_compile)
+
+
+def _write_sources(scratch: Path, name: str, units: Sequence[str]) -> list[Path]:
+    files = [scratch / (f"{name}.{n}.c" if n else f"{name}.c") for n in range(len(units))]
     for file, unit in zip(files, units):
         file.write_text(unit)
-    toolchain.build(files, library)
+    return files

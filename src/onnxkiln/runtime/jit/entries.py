@@ -1,22 +1,24 @@
-"""What a session needs to start from the cache, without reading the model: its ports, code and weights."""
+"""What the cache keeps so that a session starts without reading its model: ports, plans and weights."""
 
-import json
+import hashlib
+import pickle
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxkiln.base import dtypes
 from onnxkiln.base.dtypes import Array, Port
-from onnxkiln.errors import OnnxkilnError
+from onnxkiln.errors import OnnxkilnError, ToolchainError
 from onnxkiln.frontend.source import Source
 from onnxkiln.runtime.jit import cache, upkeep
-from onnxkiln.runtime.jit.library import Library, Socket, aligned_bytes
+from onnxkiln.runtime.jit.weights import Segment, WeightStore, aligned_bytes
 
 _LARGEST_COPIED = 1 << 22
+_DIGEST_BYTES = 32
 
 
 @dataclass(frozen=True)
@@ -28,74 +30,80 @@ class Signature:
     is_seeded: bool
 
 
-def _key(source: Source) -> str:
-    return cache.key(cache.own_code(), source.digest)
+class _StoredSegment(NamedTuple):
+    nbytes: int
+    checksum: int
+    offsets: dict[bytes, int]
 
 
-def store(source: Source, signature: Signature, library: Library) -> None:
-    if source.audience == "process" or not isinstance(library.file, Path):
-        return
-    if any(node.operator and node.operator.custom for node in source.graph.all_nodes()):
-        return  # the key says nothing of a user's Python code
-    record = {
-        "ports": [
-            list(map(_port_record, ports))
-            for ports in (signature.inputs, signature.outputs, signature.overridable)
-        ],
-        "metadata": signature.metadata,
-        "seeded": signature.is_seeded,
-        "sockets": [
-            [(s.name, dtypes.NAMES[s.dtype], s.rank) for s in side]
-            for side in (library.inputs, library.outputs)
-        ],
-        "library": library.file.name,
-        "weights": library.weights.size,
-        "checksum": zlib.crc32(library.weights.data),
-        "external": source.pinned,
-    }
-    key, text = _key(source), json.dumps(record)
-    with cache.writing(source.audience) as scratch:
-        # Named after the record, so that a damaged record finds no weights.
-        library.weights.tofile(scratch / f"{cache.key(key, text)}.bin")
-    with cache.writing(source.audience) as scratch:
-        (scratch / f"{key}.json").write_text(text)
+class _Entry(NamedTuple):
+    payload: object
+    segments: dict[str, _StoredSegment]
+    external: dict[str, str]
+    """The digests of the model's external data."""
 
 
-def load(source: Source) -> tuple[Signature, Library] | None:
-    """None if there is no entry, or only a damaged or outdated one."""
+def _entry_name(source: Source, key: object) -> str:
+    return f"{cache.key(cache.own_code(), source.digest, repr(key))}.entry"
+
+
+def _segment_name(source: Source, segment: str) -> str:
+    """Each model has files of its own, since they have the permissions of that model."""
+    return f"{cache.key(source.digest, segment)}.bin"
+
+
+def store(
+    source: Source,
+    key: object,
+    payload: object,
+    weights: WeightStore | None = None,
+    used: Collection[str] = (),
+) -> None:
+    """An entry only saves time, so a cache that cannot take it is no error."""
+    if source.audience == "process" or any(
+        n.operator and n.operator.custom for n in source.graph.all_nodes()
+    ):
+        return  # the name of an entry says nothing of a user's Python code
+    import cloudpickle  # host primitives hold closures
+
+    segments = {name: weights.segments[name] for name in used} if weights else {}
+    stored = {n: _StoredSegment(x.data.size, zlib.crc32(x.data.data), x.offsets) for n, x in segments.items()}
+    with suppress(ToolchainError, RecursionError):
+        record = cloudpickle.dumps(_Entry(payload, stored, source.pinned))
+        with cache.writing(source.audience) as scratch:
+            for name, segment in segments.items():
+                if not (isinstance(segment.data, np.memmap) and Path(segment.data.filename or "").exists()):
+                    segment.data.tofile(scratch / _segment_name(source, name))
+            (scratch / _entry_name(source, key)).write_bytes(hashlib.sha256(record).digest() + record)
+
+
+def load(source: Source, key: object, weights: WeightStore | None = None) -> object:
+    """The payload, once its weights are in the store. None if the entry is missing, damaged or stale."""
     try:
-        folder, key = cache.folder(), _key(source)
-        record = json.loads(text := (folder / f"{key}.json").read_text())
-        weights_file = folder / f"{cache.key(key, text)}.bin"
-        weights = _weights(weights_file, record["weights"])
-        if (
-            zlib.crc32(weights.data) != record["checksum"]
-            or not cache.is_intact(folder / record["library"])
-            or record["external"] != source.digests(record["external"])
-        ):
+        folder = cache.folder()
+        contents = (path := folder / _entry_name(source, key)).read_bytes()
+        if hashlib.sha256(record := contents[_DIGEST_BYTES:]).digest() != contents[:_DIGEST_BYTES]:
             return None
-        sockets = ([Socket(n, dtypes.BY_NAME[t], rank) for n, t, rank in side] for side in record["sockets"])
-        inputs, outputs, overridable = ([_port(*port) for port in ports] for ports in record["ports"])
-        signature = Signature(inputs, outputs, overridable, record["metadata"], record["seeded"])
-        upkeep.mark_used(folder / f"{key}.json", weights_file, folder / record["library"])
-        source.pinned.update(record["external"])
-        return signature, Library(folder / record["library"], weights, *sockets)
-    except (OSError, ValueError, TypeError, KeyError, OnnxkilnError):
+        entry: _Entry = pickle.loads(record)
+        if entry.external != source.pinned and entry.external != source.digests(entry.external):
+            return None
+        for name, stored in entry.segments.items():
+            upkeep.mark_used(file := folder / _segment_name(source, name))
+            if weights is not None and name not in weights.segments:
+                if zlib.crc32((data := _read_weights(file, stored.nbytes)).data) != stored.checksum:
+                    return None
+                weights.segments[name] = Segment(data, stored.offsets)
+    except (OSError, ValueError, ImportError, AttributeError, pickle.UnpicklingError, OnnxkilnError):
         return None
+    upkeep.mark_used(path)
+    source.pinned.update(entry.external)
+    return entry.payload
 
 
-def _weights(path: Path, size: int) -> Array:
+def _read_weights(path: Path, size: int) -> Array:
     """Large weights are mapped, so that processes share them. A mapping costs a file handle, though."""
     if size > _LARGEST_COPIED:
         return np.memmap(path, np.uint8, "r", shape=size)
     with path.open("rb") as file:
         file.readinto((weights := aligned_bytes(size)).data)
     return weights
-
-
-def _port_record(port: Port) -> tuple[object, ...]:
-    return port.name, None if port.type is None else dtypes.describe(port.type), port.shape
-
-
-def _port(name: str, kind: str | None, shape: list[Any] | None) -> Port:
-    return Port(name, None if kind is None else dtypes.parse(kind), None if shape is None else tuple(shape))

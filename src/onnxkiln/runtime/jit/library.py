@@ -2,109 +2,113 @@
 
 import ctypes
 import os
+import threading
 import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from importlib import resources
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from onnxkiln.base import runs, stopping
-from onnxkiln.base.dtypes import Array, DType
-from onnxkiln.errors import OperandError, ToolchainError
+from onnxkiln.base.dtypes import Array, Port
+from onnxkiln.errors import OnnxkilnError, OperandError, ToolchainError
 from onnxkiln.frontend.source import Audience
 from onnxkiln.runtime.jit import cache as disk
+from onnxkiln.runtime.jit.loading import load_library
+from onnxkiln.runtime.jit.weights import Place, WeightStore
 
 _GUARD_FAILED = -1
-
-
-@dataclass(frozen=True)
-class Socket:
-    """An input or output, as the bridge checks or allocates it."""
-
-    name: str
-    dtype: DType
-    rank: int
+_BRIDGES: list[ctypes.PyDLL] = []
 
 
 def _packaged(*names: str) -> str:
     return "".join(resources.files("onnxkiln").joinpath(name).read_text() for name in names)
 
 
-def compiled(first: str, *others: str, audience: Audience) -> Path | bytes:
+def compile_model(units: Sequence[str], audience: Audience) -> bytes:
     """The library for a module's units, with the entry points that the bridge calls."""
-    types = _packaged("compiler/c/runtime/kiln_types.h")
-    return disk.compiled(
-        types + first + _packaged("runtime/jit/entry.c"),
-        *(types + unit for unit in others),
-        audience=audience,
-    )
+    head = _packaged("compiler/c/runtime/kiln_types.h", "runtime/jit/weights.h")
+    first, *others = (head + unit for unit in units)
+    return disk.compile_library([first + _packaged("runtime/jit/entry.c"), *others], audience)
 
 
 @cache
-def _bridge() -> ctypes.PyDLL:
+def _bridge_code() -> bytes:
     head = f"#define _POSIX_C_SOURCE 200809L\n#define KILN_OBJECT_SIZE {object.__basicsize__}\n"
-    source = head + _packaged(
-        "compiler/c/runtime/kiln_types.h", "compiler/c/runtime/kiln_pool.h", "runtime/jit/bridge.c"
-    )
-    bridge = loaded(ctypes.PyDLL, disk.compiled(source, audience="anyone"))
+    files = ("compiler/c/runtime/kiln_types.h", "compiler/c/runtime/kiln_pool.h", "runtime/jit/bridge.c")
+    return disk.compile_library([head + _packaged(*files)], "anyone")
+
+
+@contextmanager
+def compiling_bridge() -> Iterator[None]:
+    """Meanwhile, as the bridge does not depend on the model. Whoever needs it later will meet any failure."""
+
+    def work() -> None:
+        with suppress(OnnxkilnError):
+            _bridge_code()
+
+    (thread := threading.Thread(target=work, name="onnxkiln bridge")).start()
+    try:
+        yield
+    finally:
+        thread.join()
+
+
+def _bridge() -> ctypes.PyDLL:
+    """One serves the process, with one pool of threads. Of two that race to start, the first is kept."""
+    if not _BRIDGES:
+        _BRIDGES.append(_start_bridge())
+    return _BRIDGES[0]
+
+
+def _start_bridge() -> ctypes.PyDLL:
+    bridge = load_library(ctypes.PyDLL, _bridge_code())
     bridge.kiln_dictionaries.argtypes = [ctypes.py_object] * 3
     bridge.kiln_bind.restype = bridge.kiln_dictionaries.restype = ctypes.py_object
     api = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]
     if not bridge.kiln_start(*map(ctypes.py_object, (api, stopping.check, runs.number)), _entropy()):
         raise ToolchainError(f"the native engine does not know the C interface of NumPy {np.__version__}")
     os.register_at_fork(after_in_child=lambda: bridge.kiln_forked(_entropy()))
-    return bridge  # type: ignore[no-any-return]
+    return bridge
 
 
 def _entropy() -> ctypes.c_uint64:
     return ctypes.c_uint64(int.from_bytes(os.urandom(8)))
 
 
-def loaded(kind: type[ctypes.CDLL], library: Path | bytes) -> Any:
-    if isinstance(library, bytes):
-        with disk.transient() as scratch:
-            # The loader takes a name that it has seen for the library that had it.
-            (path := scratch / f"{disk.key(library)}.so").write_bytes(library)
-            return loaded(kind, path)
-    try:
-        return kind(str(library))
-    except OSError as error:
-        raise ToolchainError(f"cannot load a compiled library: {error}") from error
-
-
-def aligned_bytes(count: int) -> Array:
-    memory = np.zeros(count + 64, np.uint8)
-    return memory[-memory.ctypes.data % 64 :][:count]
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Library:
-    file: Path | bytes
-    """Its place in the cache, or its contents."""
-    weights: Array
-    inputs: Sequence[Socket]
-    outputs: Sequence[Socket]
+    contents: bytes = field(repr=False)
+    weights: tuple[Place, ...]
+    """For each of the numbers that the code gives to `KILN_WEIGHT`."""
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+
+    def load(self) -> ctypes.CDLL:
+        """With the bridge. The code stays loaded for as long as this object lives."""
+        _bridge()
+        return self._code
 
     @cached_property
-    def code(self) -> ctypes.CDLL:
-        code: ctypes.CDLL = loaded(ctypes.CDLL, self.file)
+    def _code(self) -> ctypes.CDLL:
+        code = load_library(ctypes.CDLL, self.contents)
         weakref.finalize(self, _unload, code._handle).atexit = False
         return code
 
-    def bind(self, threads: int, memory_limit: int) -> Callable[[Any], Any]:
+    def bind(self, store: WeightStore, threads: int, memory_limit: int) -> Callable[[Any], Any]:
         """The bridge's function for this model. See `bridge.c` for what it takes and returns."""
-        code, bridge = self.code, _bridge()
+        code, weights = self.load(), store.addresses(self.weights)
         entries = [ctypes.cast(f, ctypes.c_void_p).value for f in (code.kiln_model, code.kiln_model_release)]
         ports = [
-            n for port in (*self.inputs, *self.outputs) for n in (id(port.name), id(port.dtype), port.rank)
+            n for x in (*self.inputs, *self.outputs) for n in (id(x.name), id(x.type), len(x.shape or ()))
         ]
         counts = [threads, memory_limit, len(self.inputs), len(self.outputs)]
-        table = np.array([*entries, self.weights.ctypes.data, *counts, 0, *ports], np.uint64)
-        function = bridge.kiln_bind(ctypes.py_object((table, self)))
+        table = np.array([*entries, weights.ctypes.data, *counts, 0, *ports], np.uint64)
+        function = _bridge().kiln_bind(ctypes.py_object((table, self, weights, store)))
         # At exit a daemon thread may still be running the model.
         weakref.finalize(function, _close, table, self).atexit = False
         return function  # type: ignore[no-any-return]

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -17,6 +18,14 @@ from onnxkiln.ort.options import usable_cores
 # No -ffast-math: NaN, infinity and rounding must behave as they do in NumPy.
 FLAGS = ["-std=c11", "-O2", "-g0", "-fPIC", "-fno-math-errno", "-fwrapv", "-fomit-frame-pointer"]
 _LINK_FLAGS = ["-shared", *["-undefined", "dynamic_lookup"] * (sys.platform == "darwin")]
+
+
+_DIAGNOSTIC = re.compile(r"\.c:\d+:\d+: error: |undefined (symbol|reference)")
+"""A missing header is a `fatal error`, and a full disk or a bad flag has no place in the source."""
+
+
+class CodeRejected(ToolchainError):
+    """A compiler that works has refused the generated C. That is a bug, which no fallback may hide."""
 
 
 def command() -> list[str]:
@@ -84,5 +93,10 @@ def run(arguments: Sequence[str | Path], scratch: str, kept: str | None = None) 
         done = subprocess.run(arguments, env=environment, capture_output=True, text=True, errors="replace")
     except OSError as error:
         raise ToolchainError(f"cannot start the C compiler {arguments[0]}: {error.strerror}") from error
+    if done.returncode and _DIAGNOSTIC.search(done.stderr):
+        raise CodeRejected(
+            f"the C compiler {arguments[0]} rejected the generated code. This is a bug in onnxkiln:"
+            f" please report it, and use engine='numpy' meanwhile.\n{done.stderr[:2000]}"
+        )
     if done.returncode:
         raise ToolchainError(f"the C compiler {arguments[0]} failed:\n{done.stderr[:2000]}")

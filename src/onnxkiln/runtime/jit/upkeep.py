@@ -11,7 +11,9 @@ from pathlib import Path
 
 from onnxkiln.errors import InputError
 
-_OURS = re.compile(r"[0-9a-f]{40}(?=(\.\d+)?\.(c|so|sum|lock|json|bin)$)|scratch-\w{8}$|onnxkiln-toolchain$")
+_OURS = re.compile(
+    r"[0-9a-f]{40}(?=(\.\d+)?\.(c|so|sum|lock|json|entry|bin)$)|scratch-\w{8}$|onnxkiln-toolchain$"
+)
 """The folder may be one that holds other things too."""
 _DEFAULT_MEGABYTES = 4096
 _IN_USE_SECONDS = 60

@@ -15,8 +15,7 @@ from onnxkiln.frontend.source import Source
 from onnxkiln.frontend.walker import Walker
 from onnxkiln.runtime import stepping
 from onnxkiln.runtime.interpreter import Interpreter
-from onnxkiln.runtime.native import Native
-from onnxkiln.runtime.settings import Settings
+from onnxkiln.runtime.native import NativeEngine
 from onnxkiln.runtime.stepping import Step
 from onnxkiln.tools import peer
 from onnxkiln.tools.randomness import may_draw
@@ -123,10 +122,10 @@ class Compiled(_Opaque):
     strict = True
 
     def _values(self, names: Sequence[str]) -> dict[str, Any]:
-        settings = Settings(self.threads, self.strict, audience=self.source.audience, warned=True)
-        values = Native(self.graph.pruned(names), settings)(self.inputs)
+        engine = NativeEngine(self.source, self.threads, self.strict)
+        values = engine.dispatcher(lambda: self.graph.pruned(names))(self.inputs)
         if not self.strict and names == self.output_names:
-            self.remarks += (f"In {self.name}, {what}: {note.text}." for what, note in settings.notes.items())
+            self.remarks += (f"In {self.name}, {what}: {note.text}." for what, note in engine.notes.items())
         return _named(names, values)
 
 

@@ -1,17 +1,13 @@
-"""Where each node would run with `engine="auto"`, found without the C compiler."""
+"""Where each node would run with `engine="auto"`: by the execution plan, or by a run if there are inputs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, Literal, NamedTuple, cast
+from typing import Literal, NamedTuple
 
-from onnxkiln.compiler.tracing import Stuck, declared_spec, needs_host, trace
 from onnxkiln.errors import OperandError
 from onnxkiln.frontend.graph import Graph
-from onnxkiln.ir.graph import Region
-from onnxkiln.runtime.jit.library import Library
-from onnxkiln.runtime.native import Native
-from onnxkiln.runtime.settings import HOST, WHOLE_GRAPH, Settings
-from onnxkiln.tensor.trace import deferring_weights
+from onnxkiln.runtime.executable import WHOLE_GRAPH, Note
+from onnxkiln.runtime.plan import CompiledSegment, DeferredSegment, plan_execution
 from onnxkiln.tools.inspection.subject import Subject
 
 Engine = Literal["native", "host", "numpy", "undecided", "unused"]
@@ -23,51 +19,32 @@ class Place(NamedTuple):
 
 
 _NATIVE = Place("native")
-_HOST = Place(*HOST)
 _UNDECIDED = Place("undecided", "compiling it waits for the inputs; give some to find out")
 _UNUSED = Place("unused", "no output depends on it")
 
 
 def places(subject: Subject) -> dict[str, Place]:
-    known, rest = _in_one_piece(subject.running) or _in_pieces(subject.running, subject.inputs)
+    known, rest = _planned(subject.running) if subject.notes is None else (_as_places(subject.notes), _NATIVE)
+    rest = known.get(WHOLE_GRAPH, rest)
     unused = dict.fromkeys((node.label for node in subject.graph.all_nodes()), _UNUSED)
     if rest is _UNDECIDED:
         known = {node.label: _NATIVE for node in subject.constants} | known
     return unused | dict(_inherited(subject.running, known, rest))
 
 
-def _in_one_piece(graph: Graph) -> tuple[dict[str, Place], Place] | None:
-    specs = [declared_spec(port) for port in graph.inputs]
-    if None not in specs:
-        with suppress(Stuck, OperandError), deferring_weights():
-            region = trace(graph, specs, optimistic=True).region
-            return {node.origin: _HOST for node in region.nodes if needs_host(node)}, _NATIVE
-    return None
+def _planned(graph: Graph) -> tuple[dict[str, Place], Place]:
+    """The places that the plan names, and that of all other nodes."""
+    with suppress(OperandError):
+        plan = plan_execution(graph)
+        compiled = (segment.graph for segment in plan.segments if isinstance(segment, CompiledSegment))
+        known = {node.label: _NATIVE for piece in compiled for node in piece.nodes} | _as_places(plan.notes)
+        waits = any(isinstance(segment, DeferredSegment) for segment in plan.segments)
+        return known, _UNDECIDED if waits else _NATIVE
+    return {}, _UNDECIDED
 
 
-class _Unbuilt:
-    """Stands for a library that is never called."""
-
-    def bind(self, threads: int, memory_limit: int) -> None:
-        pass
-
-
-def _in_pieces(graph: Graph, inputs: Sequence[Any] | None) -> tuple[dict[str, Place], Place]:
-    """The engine decides where to cut. It can go past a cut only with the values that arrive there."""
-    known: dict[str, Place] = {}
-
-    def build(region: Region, *_: object) -> Library:
-        known.update((node.origin, _NATIVE) for node in region.walk())
-        return cast(Library, _Unbuilt())
-
-    settings = Settings(threads=1, strict=False, warned=True)
-    if inputs is None:
-        settings.build = build
-        Native(graph, settings)
-    else:
-        Native(graph, settings)(inputs)
-    known |= {label: Place(*note) for label, note in settings.notes.items()}
-    return known, known.get(WHOLE_GRAPH, _UNDECIDED if inputs is None else _NATIVE)
+def _as_places(notes: dict[str, Note]) -> dict[str, Place]:
+    return {label: Place(note.engine, note.text) for label, note in notes.items()}
 
 
 def _inherited(graph: Graph, known: dict[str, Place], rest: Place) -> Iterator[tuple[str, Place]]:

@@ -18,9 +18,10 @@ from onnxkiln.frontend.graph import Graph, Node
 from onnxkiln.frontend.source import Source
 from onnxkiln.inference.facts import Facts, infer
 from onnxkiln.ort.options import thread_count
+from onnxkiln.runtime.executable import Note
+from onnxkiln.runtime.native import NativeEngine
 from onnxkiln.runtime.profiler import native_profile
 from onnxkiln.runtime.profiles import Profile
-from onnxkiln.runtime.settings import Settings
 from onnxkiln.tools.randomness import has_random_operator
 
 
@@ -36,6 +37,8 @@ class Subject:
     """The nodes whose results depend on no input."""
     inputs: list[Any] | None
     profile: Profile | None
+    notes: dict[str, Note] | None
+    """What the profiled run found out about nodes that are not simply native."""
 
     @staticmethod
     def of(source: Source, lengths: Mapping[str, int], feeds: Mapping[str, Any] | None) -> Subject:
@@ -45,7 +48,7 @@ class Subject:
         graph = replace(graph, inputs=tuple(_sized(port, given.get(port.name)) for port in graph.inputs))
         running = declared.pruned([port.name for port in declared.outputs], given)
         inputs = None if feeds is None else [given[port.name] for port in running.inputs]
-        facts, threads = infer(graph), thread_count(None)
+        facts, engine = infer(graph), NativeEngine(source, thread_count(None), strict=False, timed=True)
         return Subject(
             name=source.path.name if source.path else "model",
             running=running,
@@ -53,9 +56,8 @@ class Subject:
             facts=facts,
             constants=frozenset(_constants(graph, ())),
             inputs=inputs,
-            profile=None
-            if inputs is None
-            else native_profile(running, inputs, Settings(threads, strict=False, audience=source.audience)),
+            profile=None if inputs is None else native_profile(running, inputs, engine),
+            notes=None if inputs is None else engine.notes,
         )
 
     def type_name(self, name: str) -> str | None:

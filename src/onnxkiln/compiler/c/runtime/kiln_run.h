@@ -36,10 +36,16 @@
 #define KILN_PRAGMA(text) _Pragma(#text)
 #define KILN_UNROLL(count) KILN_PRAGMA(GCC unroll count)
 
+/* For the main function of a large model, whose few microseconds are not worth seconds of compiling. */
+#ifdef __clang__
+#define KILN_UNOPTIMISED __attribute__((optnone, noinline))
+#else
+#define KILN_UNOPTIMISED __attribute__((optimize("O0"), noinline))
+#endif
+
 #define KILN_LINKAGE static
 #define KILN_FUNCTION KILN_LINKAGE KILN_NOINLINE
 #define KILN_KERNEL(name) KILN_FUNCTION void name(const kiln_arg *arg, int64_t first, int64_t last)
-#define KILN_WEIGHTS(offset) ((char *)context->weights + (offset))
 #define KILN_TRY(call)                      \
   do {                                      \
     const int status = (call);              \
@@ -53,26 +59,26 @@
 #define KILN_MOST_BYTES ((int64_t)(SIZE_MAX >> 2))
 #define KILN_SHARED_CYCLES 100000 /* below this, handing work to another thread costs more than it saves */
 
-KILN_INLINE int64_t kiln_min(int64_t a, int64_t b) { return a < b ? a : b; }
-KILN_INLINE int64_t kiln_max(int64_t a, int64_t b) { return a > b ? a : b; }
-KILN_INLINE int64_t kiln_broadcast(int64_t a, int64_t b) { return a == 1 ? b : a; }
+static inline int64_t kiln_min(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t kiln_max(int64_t a, int64_t b) { return a > b ? a : b; }
+static inline int64_t kiln_broadcast(int64_t a, int64_t b) { return a == 1 ? b : a; }
 
-KILN_INLINE int64_t kiln_plus(int64_t a, int64_t b) {
+static inline int64_t kiln_plus(int64_t a, int64_t b) {
   int64_t sum;
   return __builtin_add_overflow(a, b, &sum) ? (a < 0 ? INT64_MIN : INT64_MAX) : sum;
 }
 
-KILN_INLINE int64_t kiln_times(int64_t a, int64_t b) {
+static inline int64_t kiln_times(int64_t a, int64_t b) {
   int64_t product;
   return __builtin_mul_overflow(a, b, &product) ? ((a ^ b) < 0 ? INT64_MIN : INT64_MAX) : product;
 }
 
-KILN_INLINE int64_t kiln_floor_mod(int64_t a, int64_t b) {
+static inline int64_t kiln_floor_mod(int64_t a, int64_t b) {
   const int64_t rest = b == 0 || b == -1 ? 0 : a % b;
   return rest != 0 && (rest ^ b) < 0 ? rest + b : rest;
 }
 
-KILN_INLINE int64_t kiln_floor_div(int64_t a, int64_t b) {
+static inline int64_t kiln_floor_div(int64_t a, int64_t b) {
   if (b == 0 || b == -1) return kiln_times(a, b);
   return a / b - (a % b != 0 && (a ^ b) < 0);
 }
@@ -98,9 +104,19 @@ static KILN_NOINLINE int kiln_fail(kiln_context *context, int status, const char
   return status;
 }
 
+/* `expected` is -1 for an axis that may have any length. */
+static KILN_NOINLINE int kiln_bad_length(kiln_context *context, int input, int axis, int64_t length, int64_t expected) {
+  const char *text = expected < 0 ? "axis \001 of input \001 has length \001"
+                                  : "axis \001 of input \001 has length \001; expected \001";
+  return kiln_fail(context, KILN_BAD_ARGUMENT, text, (const int64_t[]){axis, input, length, expected});
+}
+
 static int kiln_no_memory(kiln_context *context, int64_t bytes) {
   return kiln_fail(context, KILN_OUT_OF_MEMORY, "cannot allocate \001 bytes", &bytes);
 }
+
+/* An empty tensor's pointer may be NULL, to which C lets nothing be added. */
+static inline void *kiln_offset(const void *start, int64_t bytes) { return (void *)((uintptr_t)start + (uintptr_t)bytes); }
 
 KILN_INLINE char *kiln_aligned(void *memory) {
   return (char *)memory + (-(uintptr_t)memory & (KILN_ALIGNMENT - 1));
@@ -121,41 +137,42 @@ struct kiln_allocation {
   int64_t capacity;
 };
 
-/* Make a block of the heap at least `bytes` long, preserving the first `kept` of them. */
+/* Make an allocation at least `bytes` long, preserving the first `kept` of them. */
 static KILN_NOINLINE int kiln_reserve(kiln_context *context, int id, char **start, int64_t bytes, int64_t kept) {
 #ifdef KILN_NO_HEAP
   return kiln_fail(context, KILN_OUT_OF_MEMORY, "the build has no heap, and the run needs \001 bytes of it", &bytes);
 #else
   if (bytes < 0 || bytes > KILN_MOST_BYTES / 2) return kiln_no_memory(context, bytes);
-  if (id >= context->block_count) {
-    struct kiln_allocation *blocks = realloc(context->blocks, (size_t)(id + 1) * sizeof *blocks);
-    if (!blocks) return kiln_no_memory(context, bytes);
-    while (context->block_count <= id) blocks[context->block_count++] = (struct kiln_allocation){NULL, -1};
-    context->blocks = blocks;
+  if (id >= context->allocation_count) {
+    struct kiln_allocation *allocations = realloc(context->allocations, (size_t)(id + 1) * sizeof *allocations);
+    if (!allocations) return kiln_no_memory(context, bytes);
+    while (context->allocation_count <= id) allocations[context->allocation_count++] = (struct kiln_allocation){NULL, -1};
+    context->allocations = allocations;
   }
-  struct kiln_allocation *block = &context->blocks[id];
-  if (bytes > block->capacity) {
-    const int64_t capacity = bytes + kept; /* a block that is being appended to doubles */
+  struct kiln_allocation *allocation = &context->allocations[id];
+  if (bytes > allocation->capacity) {
+    const int64_t capacity = bytes + kept; /* an allocation that is being appended to doubles */
     int64_t held = capacity;
-    for (int other = 0; other < context->block_count; other++) held += other == id ? 0 : context->blocks[other].capacity;
+    for (int other = 0; other < context->allocation_count; other++)
+      held += other == id ? 0 : context->allocations[other].capacity;
     if (context->crew && context->crew->admit) KILN_TRY(context->crew->admit(context, held));
     void *memory = malloc((size_t)capacity + KILN_ALIGNMENT);
     if (!memory) return kiln_no_memory(context, bytes);
     kiln_ask_for_huge_pages(memory, capacity);
-    if (kept) memcpy(kiln_aligned(memory), kiln_aligned(block->memory), (size_t)kept);
-    free(block->memory);
-    *block = (struct kiln_allocation){memory, capacity};
+    if (kept) memcpy(kiln_aligned(memory), kiln_aligned(allocation->memory), (size_t)kept);
+    free(allocation->memory);
+    *allocation = (struct kiln_allocation){memory, capacity};
   }
-  *start = kiln_aligned(block->memory);
+  *start = kiln_aligned(allocation->memory);
   return KILN_OK;
 #endif
 }
 
 static void kiln_release(kiln_context *context) {
 #ifndef KILN_NO_HEAP
-  while (context->block_count) free(context->blocks[--context->block_count].memory);
-  free(context->blocks);
-  context->blocks = NULL;
+  while (context->allocation_count) free(context->allocations[--context->allocation_count].memory);
+  free(context->allocations);
+  context->allocations = NULL;
 #endif
 }
 
@@ -176,8 +193,8 @@ KILN_INLINE int kiln_arena(kiln_context *context, char **arena, int64_t bytes) {
 }
 
 /* When planning, set an output's shape; when running, check that the caller kept to it. -1 is not known yet. */
-KILN_INLINE int kiln_output(kiln_context *context, kiln_tensor *output, int rank, const int64_t *shape,
-                            int64_t bytes, int running) {
+static inline int kiln_output(kiln_context *context, kiln_tensor *output, int rank, const int64_t *shape,
+                              int64_t bytes, int running) {
   if (bytes > KILN_MOST_BYTES) return kiln_no_memory(context, bytes);
   int fits = bytes == 0 || output->data;
   for (int axis = 0; axis < rank; axis++) {
@@ -204,15 +221,9 @@ static KILN_NOINLINE void kiln_launch(kiln_context *context, kiln_kernel *kernel
     kernel(arg, 0, tasks);
 }
 
-KILN_INLINE int kiln_poll(kiln_context *context) {
+static inline int kiln_poll(kiln_context *context) {
   return context->crew && context->crew->poll ? context->crew->poll(context) : KILN_OK;
 }
-
-#define KILN_RUN(kernel, tasks, cycles, ...)            \
-  do {                                                  \
-    const kiln_arg arg[] = {__VA_ARGS__};               \
-    kiln_launch(context, kernel, tasks, cycles, arg);   \
-  } while (0)
 
 /* The loops that a matrix product sums over: their lengths, and their steps through the operands. */
 typedef struct {
@@ -220,6 +231,6 @@ typedef struct {
 } kiln_depth;
 
 typedef struct {
-  int64_t panel;
+  int64_t panel, pitch; /* the distances between panels of the weights, and between rows of the sums */
   const kiln_depth *loop;
-} kiln_depths;
+} kiln_product;

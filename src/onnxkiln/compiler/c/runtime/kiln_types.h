@@ -43,8 +43,8 @@ typedef struct kiln_context {
 
   /* The rest is private. */
   const char *weights;
-  struct kiln_allocation *blocks;
-  int block_count, threads;
+  struct kiln_allocation *allocations;
+  int allocation_count, threads;
   struct kiln_crew *crew;
 } kiln_context;
 

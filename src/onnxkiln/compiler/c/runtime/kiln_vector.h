@@ -39,8 +39,8 @@ KILN_INLINE kiln_vu64 kiln_fma_vu64(kiln_vu64 a, kiln_vu64 b, kiln_vu64 c) { ret
 #endif
 
 /* Halving keeps the chain of dependent operations short. */
-#define KILN_FOLD(name, S, T, combine)                                        \
-  KILN_INLINE T kiln_fold_##name##_v##S(kiln_v##S x) {                        \
+#define KILN_REDUCE(name, S, T, combine)                                      \
+  KILN_INLINE T kiln_reduce_##name##_v##S(kiln_v##S x) {                      \
     KILN_UNROLL(4)                                                            \
     for (int half = KILN_VECTOR_BYTES / sizeof(T) / 2; half > 0; half /= 2) { \
       kiln_v##S other = x;                                                    \
@@ -84,10 +84,10 @@ KILN_INLINE kiln_vu64 kiln_fma_vu64(kiln_vu64 a, kiln_vu64 b, kiln_vu64 c) { ret
   KILN_BY_LANE(floor, S, T, floor##f)                                                                   \
   KILN_BY_LANE(ceil, S, T, ceil##f)                                                                     \
   KILN_BY_LANE(rint, S, T, rint##f)                                                                     \
-  KILN_FOLD(add, S, T, x + other)                                                                       \
-  KILN_FOLD(mul, S, T, x * other)                                                                       \
-  KILN_FOLD(min, S, T, kiln_min_v##S(x, other))                                                         \
-  KILN_FOLD(max, S, T, kiln_max_v##S(x, other))
+  KILN_REDUCE(add, S, T, x + other)                                                                     \
+  KILN_REDUCE(mul, S, T, x * other)                                                                     \
+  KILN_REDUCE(min, S, T, kiln_min_v##S(x, other))                                                       \
+  KILN_REDUCE(max, S, T, kiln_max_v##S(x, other))
 KILN_REAL_VECTORS(f32, float, f)
 KILN_REAL_VECTORS(f64, double, )
 

@@ -1,23 +1,18 @@
-"""Chains of kernels that run a block at a time give the same results, in less memory."""
+"""Kernels that run a tile at a time give the same results, in less memory."""
 
 import numpy as np
 import pytest
+from compiler.stages import steps_after
 from support import by_onnxruntime, check, ints, model, node, normal, symbolic
 
 import onnxkiln
-from onnxkiln.compiler import target, tracing
-from onnxkiln.compiler.plan.planner import compile_region
-from onnxkiln.compiler.program import TileLoop, all_steps
-from onnxkiln.frontend.source import Source
+from onnxkiln.compiler.program import TileLoop
 
 
-def chained(proto):
-    """The types of the nodes in each chain."""
-    graph = Source.of(proto).graph
-    traced = tracing.trace(graph, [tracing.declared_spec(port) for port in graph.inputs], optimistic=True)
-    steps = all_steps(compile_region(traced.region, target.AVX2).steps)
-    kinds = {each.label: proto.graph.node[i].op_type for i, each in enumerate(graph.nodes)}
-    return [{kinds[label] for label in step.origins} for step in steps if isinstance(step, TileLoop)]
+def tile_groups(proto):
+    """The types of the nodes in each."""
+    loops = steps_after("kernels", proto, TileLoop)
+    return [{label.rpartition("(")[2].rstrip(")") for label in loop.origins} for loop in loops]
 
 
 def spelt_out_attention():
@@ -36,10 +31,10 @@ def attention_feeds(batch, heads, queries, keys):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_spelt_out_attention_is_one_chain(tiny_blocks, dynamic):
+def test_spelt_out_attention_is_one_tile_group(tiny_tiles, dynamic):
     feeds = attention_feeds(2, 3, 23, 19)
     proto = model(spelt_out_attention(), feeds, shapes=symbolic(feeds) if dynamic else None)
-    assert chained(proto) == [{"MatMul", "Add", "Softmax"}]
+    assert tile_groups(proto) == [{"MatMul", "Add", "Softmax"}]
     check(proto, feeds, atol=1e-5)
     for sizes in [(1, 3, 1, 19), (3, 2, 0, 7), (2, 2, 40, 1)] * dynamic:
         other = attention_feeds(*sizes)
@@ -49,12 +44,12 @@ def test_spelt_out_attention_is_one_chain(tiny_blocks, dynamic):
 
 @pytest.mark.parametrize("causal", [0, 1])
 @pytest.mark.parametrize("shared_heads", [2, 4])
-def test_the_attention_operator_is_one_chain(tiny_blocks, causal, shared_heads):
+def test_the_attention_operator_is_one_tile_group(tiny_tiles, causal, shared_heads):
     feeds = {"q": normal(2, 4, 21, 8), "k": normal(2, shared_heads, 21, 8, seed=1)}
     feeds["v"] = normal(2, shared_heads, 21, 8, seed=2)
     shapes = {name: ["batch", x.shape[1], "length", 8] for name, x in feeds.items()}
     proto = model([node("Attention", "q k v", is_causal=causal)], feeds, opset=23, shapes=shapes)
-    assert chained(proto) == [{"Attention"}]
+    assert tile_groups(proto) == [{"Attention"}]
     check(proto, feeds, atol=1e-5)
 
 
@@ -78,17 +73,17 @@ def convolution_with_pooling(taps, pool, **attributes):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(("taps", "pool"), [(1, "MaxPool"), (3, "MaxPool"), (5, "AveragePool")])
-def test_pooling_joins_the_convolution(tiny_blocks, dynamic, taps, pool):
+def test_pooling_joins_the_convolution(tiny_tiles, dynamic, taps, pool):
     feeds = {"x": normal(3, 16, 21, 27)}
     nodes, constants = convolution_with_pooling(taps, pool, kernel_shape=[2, 2], strides=[2, 2])
     proto = model(nodes, feeds, constants=constants, shapes={"x": ["n", 16, "h", "w"]} if dynamic else None)
-    assert chained(proto) == [{"Conv", "Relu", pool}]
+    assert tile_groups(proto) == [{"Conv", "Relu", pool}]
     for x in [feeds["x"], *[normal(1, 16, 2, 3), normal(2, 16, 40, 8)] * dynamic]:
         check(proto, {"x": x}, atol=1e-4)
 
 
 @pytest.mark.parametrize(("size", "stride"), [(3, 2), (3, 3), (2, 5), (2, 1)])
-def test_windows_that_straddle_blocks_are_right(tiny_blocks, size, stride):
+def test_windows_that_straddle_blocks_are_right(tiny_tiles, size, stride):
     feeds = {"x": normal(2, 16, 23, 29)}
     for taps in (1, 3):
         nodes, weights = convolution_with_pooling(
@@ -97,7 +92,7 @@ def test_windows_that_straddle_blocks_are_right(tiny_blocks, size, stride):
         check(model(nodes, feeds, constants=weights, shapes={"x": ["n", 16, "h", "w"]}), feeds, atol=1e-4)
 
 
-def test_a_value_wanted_elsewhere_ends_the_chain(tiny_blocks):
+def test_a_value_wanted_elsewhere_ends_the_chain(tiny_tiles):
     feeds, w = {"x": normal(31, 12)}, {"w": normal(12, 12) * 0.3, "axes": ints(0)}
     nodes = [
         node("MatMul", "x w", "a"),
@@ -109,13 +104,13 @@ def test_a_value_wanted_elsewhere_ends_the_chain(tiny_blocks):
         node("Sub", "e top"),
     ]
     proto = model(nodes, feeds, constants=w, shapes={"x": ["n", 12]})
-    assert chained(proto) == [{"MatMul", "Tanh", "Add"}]
+    assert tile_groups(proto) == [{"MatMul", "Tanh", "Add"}]
     check(proto, feeds, atol=1e-5)
     check(model(nodes, feeds, "y b", w, shapes={"x": ["n", 12]}), feeds, atol=1e-5)
 
 
 @pytest.mark.parametrize("shape", [[2, 40, 12], ["batch", "length", 12]])
-def test_taking_the_first_token_ends_the_chain(tiny_blocks, shape):
+def test_taking_the_first_token_ends_the_chain(tiny_tiles, shape):
     feeds, constants = {"x": normal(2, 40, 12)}, {"w": normal(12, 12) * 0.3, "first": np.int64(0)}
     nodes = [
         node("MatMul", "x w", "a"),
@@ -126,7 +121,7 @@ def test_taking_the_first_token_ends_the_chain(tiny_blocks, shape):
     check(model(nodes, feeds, constants=constants, shapes={"x": shape}), feeds, atol=1e-5)
 
 
-def test_a_product_that_reads_only_some_rows_ends_the_chain(tiny_blocks):
+def test_a_product_that_reads_only_some_rows_ends_the_chain(tiny_tiles):
     feeds, constants = {"x": normal(1, 4, 20, 6)}, {"w": normal(16, 4, 1, 1), "up": normal(4, 3, 2, 2)}
     nodes = [
         node("Conv", "x w", "c"),
@@ -134,18 +129,18 @@ def test_a_product_that_reads_only_some_rows_ends_the_chain(tiny_blocks):
         node("ConvTranspose", "d up", strides=[2, 2], pads=[0, 0, 8, 0]),
     ]
     proto = model(nodes, feeds, constants=constants)
-    assert chained(proto) == []
+    assert tile_groups(proto) == []
     check(proto, feeds, atol=1e-4)
 
 
 @pytest.mark.parametrize("positions", [(0, 9), (9, 0), (0, 0)])
-def test_a_product_without_rows_starts_no_chain(tiny_blocks, positions):
+def test_a_product_without_rows_starts_no_chain(tiny_tiles, positions):
     feeds = {"x": normal(2, 4, positions[0] + 1, positions[1] + 1)}
     nodes = [node("MaxPool", "x", "p", kernel_shape=[2, 2]), node("Transpose", "p", "t", perm=[0, 2, 3, 1])]
     nodes += [node("MatMul", "t w", "a"), node("Relu", "a", "b"), node("MatMul", "b v")]
     weights = {"w": normal(4, 16), "v": normal(16, 5)}
     proto = model(nodes, feeds, constants=weights, shapes={"x": ["n", *feeds["x"].shape[1:]]})
-    assert chained(proto) == []
+    assert tile_groups(proto) == []
     check(proto, feeds, [np.zeros((2, *positions, 5), np.float32)])
 
 

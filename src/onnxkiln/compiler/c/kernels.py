@@ -1,0 +1,96 @@
+"""Scheduled kernels as C functions."""
+
+from dataclasses import replace
+
+from onnxkiln import dims
+from onnxkiln.compiler.c.emitter import Emitter
+from onnxkiln.compiler.c.function import Function
+from onnxkiln.compiler.c.writer import c_type
+from onnxkiln.compiler.expr import swap
+from onnxkiln.compiler.kernels import Gemm, GemmSchedule, Nest, NestSchedule
+from onnxkiln.compiler.target import Target
+from onnxkiln.dims import Size
+
+
+def print_nest(function: Function, nest: Nest, schedule: NestSchedule, target: Target) -> None:
+    out, emitter, loops, body = function.out, Emitter(function, target), nest.loops, nest.body
+    shared, chunk = schedule.task_loops, schedule.chunk
+
+    def innermost() -> None:
+        loop = loops[-1]
+        start = shared[-1].dim * chunk if chunk else 0
+        stop = dims.minimum(start + chunk, loop.extent) if chunk else loop.extent
+        if schedule.vector is not None:
+            emitter.vector_loop(loop, start, stop, body, schedule.vector, emitter.vectors)
+            return
+        emitter.hoist(body, [loop])
+        with emitter.scope(out.loop(loop.name, function.size(start), function.size(stop))):
+            emitter.scalar(body)
+
+    if not loops:
+        emitter.scalar(body)
+    elif not shared:
+        emitter.loops(loops, body, innermost, 1)
+    else:
+        emitter.hoist(body, loops)
+        with emitter.scope(out.loop("task", "first", "last")):
+            function.decode_task(shared)
+            emitter.loops([loop for loop in loops if loop not in shared], body, innermost, 1)
+
+
+def print_gemm(
+    function: Function, gemm: Gemm, schedule: GemmSchedule, macrokernel: str, target: Target
+) -> None:
+    """The macrokernel sums a block into a buffer on the stack, and the epilogue finishes it from there.
+
+    Microkernels know nothing of the epilogue, so a model has few of them. Each sum adds its terms in one
+    fixed order, whatever microkernel or thread it falls to.
+    """
+    out, size, emitter = function.out, function.size, Emitter(function, target)
+    rows, columns, pitch = gemm.row.extent, gemm.column.extent, schedule.block_columns
+    row_block, column_block = schedule.row_block, schedule.column_block
+    top = 0 if row_block.extent == 1 else row_block.dim * schedule.block_rows
+    left = 0 if column_block.extent == 1 else column_block.dim * pitch
+
+    out.line(f"const {c_type(gemm.a.buffer.dtype)} *a[{schedule.most_rows}];")
+    out.line(f"_Alignas(64) {c_type(gemm.sums.dtype)} sums[{schedule.most_rows * pitch}];")
+    with emitter.scope(out.loop("task", "first", "last")):
+        function.decode_task(schedule.task_loops)
+        is_last = dims.ge(row_block.dim + 1, row_block.extent)
+        out.line(f"const int64_t rows = {size(dims.select(is_last, rows - top, schedule.block_rows))};")
+        each_row = (gemm.row.name, size(top), f"{size(top)} + rows")
+        with out.braces("" if left == 0 else "if (column_block == 0 || task == first)"), out.loop(*each_row):
+            start = f"&{function.pointer(gemm.a.buffer)}[{size(gemm.a.offset)}]"
+            out.line(f"a[{size(gemm.row.dim - top)}] = {start};")
+        _multiply(function, gemm, macrokernel, left, pitch)
+        sums = replace(gemm.sums, address=(gemm.row.dim - top) * pitch + gemm.column.dim - left)
+        body = swap(gemm.body, {gemm.sums: sums})
+        right = dims.minimum(left + pitch, columns) if columns % pitch != 0 else left + pitch
+        emitter.hoist(body, [gemm.row, gemm.column])
+        with emitter.scope(out.loop(*each_row)):
+            if schedule.vector is not None:
+                emitter.vector_loop(gemm.column, left, right, body, schedule.vector, emitter.vectors)
+            else:
+                with emitter.scope(out.loop(gemm.column.name, size(left), size(right))):
+                    emitter.scalar(body)
+
+
+def _multiply(function: Function, gemm: Gemm, macrokernel: str, left: Size, pitch: int) -> None:
+    out, size, width = function.out, function.size, gemm.panel_width
+    loops = ", ".join(f"{{{size(d.count)}, {size(d.a_stride)}, {size(d.b_stride)}}}" for d in gemm.depths)
+    out.line(
+        f"const kiln_product product = {{{size(gemm.panel_size)}, {pitch}, (const kiln_depth[]){{{loops}}}}};"
+    )
+    weights = f"&{function.pointer(gemm.b.buffer)}[{size(gemm.b.offset + left // width * gemm.panel_size)}]"
+    all_panels, most = dims.ceil_div(gemm.column.extent, width), pitch // width
+    panels = most if all_panels % most == 0 else dims.minimum(all_panels - left // width, most)
+    out.line(f"{macrokernel}(a, {weights}, sums, rows, {size(panels)}, &product);")
+
+
+def describe(work: Nest | Gemm) -> str:
+    """Its shapes, for a comment."""
+    if isinstance(work, Nest):
+        return f"[{', '.join(str(loop.extent) for loop in work.loops)}]"
+    products = dims.product(batch.extent for batch in work.batches)
+    shapes = f"[{work.row.extent}, {work.depth}] by [{work.depth}, {work.column.extent}]"
+    return shapes if products == 1 else f"{products} of {shapes}"

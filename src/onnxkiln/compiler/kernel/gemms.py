@@ -1,0 +1,85 @@
+"""The schedule of a matrix product: its blocks of rows and columns, and the microkernels that fill them."""
+
+from dataclasses import replace
+
+from onnxkiln import dims
+from onnxkiln.compiler.indices import Local, typical
+from onnxkiln.compiler.kernel.vectors import schedule_reductions, vectorize
+from onnxkiln.compiler.kernels import Cost, Gemm, GemmSchedule, Macrokernel, Microkernel
+from onnxkiln.compiler.target import Target
+from onnxkiln.ir.scalars import is_long_sum
+
+MOST_SUMS_BYTES = 26 << 10
+"""For a block's sums. A kernel may take 32 KiB of the stack in all."""
+_BLOCK_ROWS = 48
+_SPARE_ROWS = 11
+"""The last block takes this many more rows, rather than have the weights read again for so few."""
+_BLOCK_VECTORS = 8
+_FEW_COLUMNS = 1024
+_LONGEST_UNROLLED = 9
+
+
+def schedule_gemm(gemm: Gemm, target: Target) -> tuple[Gemm, GemmSchedule, Cost]:
+    gemm = replace(gemm, body=schedule_reductions(gemm.body, target))
+    rows, columns, lanes = gemm.row.extent, gemm.column.extent, target.lanes(gemm.sums.dtype)
+    width = _block_columns(gemm, target)
+    spare = min(_SPARE_ROWS, MOST_SUMS_BYTES // (width * gemm.sums.dtype.itemsize) - _BLOCK_ROWS)
+    row_block = Local("row_block", dims.maximum(dims.ceil_div(rows - spare, _BLOCK_ROWS), 1))
+    column_block = Local("column_block", dims.ceil_div(columns, width))
+    # Products with weights of their own, such as phases, read and write neighbouring memory for one row.
+    outer = [row_block, *gemm.batches] if gemm.weight_bytes else [*gemm.batches, row_block]
+    vector = vectorize(gemm.body, gemm.column, target)
+    schedule = GemmSchedule(
+        _BLOCK_ROWS,
+        int(min(dims.bounds(rows)[1], _BLOCK_ROWS + spare)),
+        width,
+        row_block,
+        column_block,
+        tuple(loop for loop in (*outer, column_block) if loop.extent != 1),
+        _macrokernel(gemm, width // gemm.panel_width, target),
+        vector if vector and columns != 1 and width % target.lanes(vector.dtype) == 0 else None,
+    )
+
+    products, depth = dims.product(batch.extent for batch in gemm.batches), gemm.depth
+    tasks = dims.select(dims.gt(rows, 0), dims.product(loop.extent for loop in schedule.task_loops), 0)
+    cycles = products * (rows + 2) * depth * dims.ceil_div(columns, 2 * lanes)
+    return gemm, schedule, Cost(tasks, cycles, 2 * products * rows * depth * columns)
+
+
+def _streams(gemm: Gemm, target: Target) -> bool:
+    """Whether the weights come from memory each time."""
+    return gemm.weight_bytes > target.cached_weight_bytes
+
+
+def _block_columns(gemm: Gemm, target: Target) -> int:
+    lanes = target.lanes(gemm.sums.dtype)
+    if gemm.panel_width == lanes:
+        return lanes
+    most = _BLOCK_VECTORS * lanes
+    if _streams(gemm, target) and typical(gemm.column.extent) < _FEW_COLUMNS:
+        most = min(most, 64)  # a slow product of few rows needs enough blocks for threads to share evenly
+    return max(most // gemm.panel_width, 1) * gemm.panel_width
+
+
+def _macrokernel(gemm: Gemm, block_panels: int, target: Target) -> Macrokernel:
+    operand, result, rows = gemm.a.buffer.dtype, gemm.sums.dtype, gemm.row.extent
+    lanes, (*outer, inner) = target.lanes(result), gemm.depths
+    vectors = gemm.panel_width // lanes
+    run = inner.count if isinstance(inner.count, int) and inner.count <= _LONGEST_UNROLLED else None
+    strided = inner.a_stride != result.itemsize // operand.itemsize
+    in_blocks = is_long_sum(result, dims.bounds(gemm.depth)[1])
+
+    def microkernel(height: int, panels: int = 1, *, prefetches: bool = False) -> Microkernel:
+        unroll = run or (4 if height * vectors >= 8 else 2)
+        shared = (operand, result, lanes, vectors, len(outer), run, strided, in_blocks)
+        return Microkernel(*shared, height, panels, unroll, prefetches)
+
+    # One or two rows would leave most registers idle, so they take several panels at a time.
+    all_panels = dims.bounds(dims.ceil_div(gemm.column.extent, gemm.panel_width))[1]
+    widths = {height: int(min(block_panels // height, all_panels)) for height in (1, 2)}
+    wide = [microkernel(height, n) for height, n in widths.items() if n > 1 and dims.eq(rows, height) != 0]
+    tallest, most = target.microkernel_rows(vectors, integers=operand != result), dims.bounds(rows)[1]
+    tall = microkernel(tallest, prefetches=_streams(gemm, target)) if most >= tallest else None
+    left = rows % tallest
+    heights = (n for n in (4, 2, 1) if n < tallest and n <= most and (isinstance(left, dims.Dim) or left & n))
+    return Macrokernel(tuple(wide), tall, tuple(map(microkernel, heights)))

@@ -1,0 +1,151 @@
+"""Kernels: what each computes, and the schedule that says how."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from onnxkiln.base.dtypes import DType
+from onnxkiln.compiler.buffers import Buffer
+from onnxkiln.compiler.expr import Element, Expr, VectorLoop
+from onnxkiln.compiler.indices import Local
+from onnxkiln.dims import Size
+
+
+@dataclass(frozen=True)
+class Pointer:
+    buffer: Buffer
+    offset: Size = 0
+
+
+@dataclass(frozen=True)
+class Nest:
+    """Evaluate a `Store` at every point of some loops."""
+
+    loops: tuple[Local, ...]
+    body: Expr
+    origins: tuple[str, ...] = field(compare=False)
+    ordered: bool = False
+    """Whether two points may write one element, so that they must run in order."""
+
+
+@dataclass(frozen=True)
+class Depth:
+    """One of the loops that a matrix product sums over, with its steps through the two operands."""
+
+    count: Size
+    a_stride: Size
+    b_stride: Size
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """Matrix products, one for each point of `batches`.
+
+    Row `row` of the left operand starts at `a`. The right operand starts at `b`, and is packed in
+    panels of `panel_width` columns. The body, or epilogue, finds each sum in `sums` at `(row, column)`.
+    """
+
+    batches: tuple[Local, ...]
+    row: Local
+    column: Local
+    depths: tuple[Depth, ...]
+    a: Pointer
+    b: Pointer
+    panel_width: int
+    panel_size: Size
+    weight_bytes: int
+    """The size of the right operand if it is a weight, and otherwise 0."""
+    sums: Element
+    body: Expr
+    origins: tuple[str, ...] = field(compare=False)
+
+    @property
+    def depth(self) -> Size:
+        return self.panel_size // self.panel_width
+
+
+@dataclass(frozen=True)
+class NestSchedule:
+    task_loops: tuple[Local, ...]
+    """The outer loops that threads share and then, if the innermost is cut too, a loop over its chunks."""
+    chunk: int
+    """The length of those chunks, or 0."""
+    vector: VectorLoop | None
+    """For the innermost loop."""
+
+
+@dataclass(frozen=True)
+class Microkernel:
+    """Sums of `rows` rows by `panels` panels, held in registers while the depth goes by."""
+
+    operand: DType
+    result: DType
+    lanes: int
+    vectors: int
+    """The width of a panel."""
+    outer_loops: int
+    run: int | None
+    """The length of the innermost loop of the depth, if it is short enough to be unrolled whole."""
+    strided: bool
+    """Whether that loop skips elements of the left operand."""
+    in_blocks: bool
+    """Whether the depth may be so long that the sums are set aside, in the result, after each block of it."""
+    rows: int
+    panels: int
+    unroll: int
+    prefetches: bool
+    """Whether it fetches the next panel from memory meanwhile."""
+
+
+@dataclass(frozen=True)
+class Macrokernel:
+    """The microkernels that cover a block of rows and panels."""
+
+    wide: tuple[Microkernel, ...]
+    """For a block of just as many rows as one of these has."""
+    tall: Microkernel | None
+    """For as many rows as it can take, one panel at a time."""
+    rest: tuple[Microkernel, ...]
+    """For the rows that are left: each is used once at most, the highest first."""
+
+    @property
+    def microkernels(self) -> tuple[Microkernel, ...]:
+        return (*self.wide, *([self.tall] if self.tall else []), *self.rest)
+
+
+@dataclass(frozen=True)
+class GemmSchedule:
+    """A task is a block of rows by a block of columns."""
+
+    block_rows: int
+    most_rows: int
+    """The last block may have more rows than the others."""
+    block_columns: int
+    row_block: Local
+    column_block: Local
+    task_loops: tuple[Local, ...]
+    """Those two and the product's batches, if they have more than one step, outermost first."""
+    macrokernel: Macrokernel
+    vector: VectorLoop | None
+    """For the columns of the epilogue."""
+
+
+@dataclass(frozen=True)
+class Cost:
+    tasks: Size
+    cycles: Size
+    """A rough figure for all tasks together, which decides whether threads are worth waking."""
+    flops: Size
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """A scheduled function of its parameters, which any number of steps may launch."""
+
+    name: str
+    """What it does, as the start of a name in C."""
+    parameters: tuple[Buffer, ...]
+    written: frozenset[Buffer]
+    work: Nest | Gemm
+    schedule: NestSchedule | GemmSchedule
+    cost: Cost

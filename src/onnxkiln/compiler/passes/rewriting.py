@@ -1,0 +1,65 @@
+"""The rewrite pass: rules that replace some primitives by cheaper ones. `RULES`, at the end, lists them."""
+
+import numpy as np
+
+from onnxkiln import dims
+from onnxkiln import tensor as tn
+from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import INT64
+from onnxkiln.compiler.passes.patterns import Constant, Match, Op, apply_rules, rule
+from onnxkiln.compiler.passes.subnormals import scale_out_subnormals
+from onnxkiln.compiler.target import Target
+from onnxkiln.ir.elementwise import Cast, Map
+from onnxkiln.ir.graph import Region
+from onnxkiln.ir.kernels import Conv, MatMul
+from onnxkiln.tensor import Tensor
+
+
+def rewrite(root: Region, target: Target) -> Region:
+    return apply_rules(RULES, root, target)
+
+
+@rule(Op(Conv, "x", "w"))
+def depthwise_as_reduction(match: Match[Conv], x: Tensor, w: Tensor) -> Tensor | None:
+    """Each channel has its own few taps, so this is a reduction, which is vectorised across channels."""
+    conv = match.prim
+    if w.shape[1] != 1 or conv.groups == 1:
+        return None
+    (batch, features, *positions), taps = conv.shape, w.shape[2:]
+    rank = len(taps)
+    patches = tn.unsqueeze(tn.windows(x, taps, conv.strides, conv.dilations), 2)
+    patches = tn.transpose(patches, [0, *range(3, patches.rank), 1, 2])
+    w = tn.reshape(tn.move_axis(w, 0, -1), [*taps, conv.groups, features // conv.groups])
+    sums = tn.reduce_sum(patches * w, range(1 + rank, 1 + 2 * rank))
+    return tn.move_axis(tn.reshape(sums, [batch, *positions, features]), -1, 1)
+
+
+@rule(Op(MatMul, Op(Cast, Op(Map, "keys", Constant("labels"), op="eq")), Constant("w")))
+def one_hot_product_as_gather(match: Match[MatMul], keys: Tensor, labels: Tensor, w: Tensor) -> Tensor | None:
+    """A one-hot matrix times finite weights picks their rows. A key that matches no column picks zeros."""
+    count = w.shape[-2]
+    if w.size != count * w.shape[-1] or not dtypes.is_integer(keys.dtype):
+        return None
+    if keys.shape != (*match.prim.shape[:-1], 1) or labels.shape[-1:] != (count,):
+        return None
+    if not (np.array_equal(labels.numpy().ravel(), np.arange(int(count))) and np.isfinite(w.numpy()).all()):
+        return None
+    keys = tn.cast(tn.squeeze(keys, -1), INT64)
+    table = tn.pad(tn.reshape(w, w.shape[-2:]), [(0, 1), (0, 0)])
+    return tn.gather(table, [tn.where((keys >= 0) & (keys < count), keys, count)])
+
+
+@rule(Op(MatMul, "a", "b"))
+def one_column_as_reduction(match: Match[MatMul], a: Tensor, b: Tensor) -> Tensor | None:
+    """One column would leave all lanes but one idle. In a reduction, the depth fills them."""
+    if b.shape[-1] != 1 or dims.ge(b.shape[-2], 2 * match.target.lanes(b.dtype)) != 1:
+        return None
+    return tn.reduce_sum(a * tn.move_axis(b, -1, -2), -1, keepdims=True)
+
+
+RULES = (
+    scale_out_subnormals,
+    depthwise_as_reduction,
+    one_hot_product_as_gather,
+    one_column_as_reduction,
+)
