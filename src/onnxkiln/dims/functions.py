@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from onnxkiln.dims.polynomial import (
     FUNCTIONS,
+    REMEMBERED,
     Atom,
     Call,
     Dim,
@@ -38,7 +39,7 @@ def ceil_div(a: Size, b: Size) -> Size:
     return floor_div(a + b - 1, b)
 
 
-@lru_cache(maxsize=1 << 16)
+@lru_cache(maxsize=REMEMBERED)
 def _divmod(a: Size, b: Size) -> tuple[Size, Size]:
     if b == 0:
         return 0, 0
@@ -105,12 +106,14 @@ def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
     return tuple(rest)
 
 
+@lru_cache(maxsize=REMEMBERED, typed=True)
 def minimum(a: Size, b: Size) -> Size:
     if proves_nonnegative(b - a):
         return a
     return b if proves_nonnegative(a - b) else _extremum("min", min, a, b)
 
 
+@lru_cache(maxsize=REMEMBERED, typed=True)
 def maximum(a: Size, b: Size) -> Size:
     if proves_nonnegative(a - b):
         return a
@@ -164,6 +167,7 @@ def _hull(a: Size, b: Size) -> tuple[float, float]:
     return min(bounds(a)[0], bounds(b)[0]), max(bounds(a)[1], bounds(b)[1])
 
 
+@lru_cache(maxsize=REMEMBERED, typed=True)
 def ge(a: Size, b: Size) -> Size:
     difference = a - b
     if isinstance(difference, int):
@@ -185,6 +189,7 @@ def lt(a: Size, b: Size) -> Size:
     return gt(b, a)
 
 
+@lru_cache(maxsize=REMEMBERED, typed=True)
 def eq(a: Size, b: Size) -> Size:
     difference = a - b
     if isinstance(difference, int):
@@ -251,6 +256,13 @@ _BUILDERS: dict[str, Callable[..., Size]] = {
 
 
 def substitute(size: Size, values: Mapping[Symbol, Size]) -> Size:
+    relevant = frozenset((symbol, values[symbol]) for symbol in symbols_of(size) if symbol in values)
+    return _substitute(size, relevant) if relevant else size
+
+
+@lru_cache(maxsize=REMEMBERED)
+def _substitute(size: Size, pairs: frozenset[tuple[Symbol, Size]]) -> Size:
+    values = dict(pairs)
     done: dict[Atom, Size] = {}
 
     def replace(atom: Atom) -> Size:
@@ -264,9 +276,10 @@ def substitute(size: Size, values: Mapping[Symbol, Size]) -> Size:
             done[atom] = table[atom.function](*args)
         return done[atom]
 
-    return size if symbols_of(size).isdisjoint(values) else _rebuilt(size, replace)
+    return _rebuilt(size, replace)
 
 
+@lru_cache(maxsize=REMEMBERED)
 def recombined(size: Size) -> Size:
     """Undo a split: `n*(x // n) + x % n` becomes `x`. Flattened indices are full of these."""
     remainders = {a for m, _ in terms_of(size) for a in m if isinstance(a, Call) and a.function == "%"}

@@ -6,7 +6,7 @@ import hashlib
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TypeAlias
 
 from onnxkiln import dims  # the operators of `Dim` simplify through functions that build `Dim`s in turn
@@ -15,6 +15,8 @@ from onnxkiln.errors import OnnxkilnError
 Interval: TypeAlias = tuple[float, float]
 _LONGEST_KEY = 160
 _LONGEST_TEXT = 2000
+REMEMBERED = 1 << 15
+"""The results that each costly function keeps. A model repeats its layers, and so its arithmetic."""
 
 
 class Undecidable(OnnxkilnError):
@@ -124,6 +126,8 @@ class Dim:
     def __init__(self, terms: Terms) -> None:
         self._terms = terms
         self._hash = hash(terms)
+        self._known_symbols: frozenset[Symbol] | None = None
+        self._known_interval: Interval | None = None
 
     def evaluate(self, sizes: Mapping[str, int]) -> int | None:
         """The value for these named sizes, or None if it depends on data or on a name not given."""
@@ -131,41 +135,29 @@ class Dim:
             return None
         return evaluate(self, lambda symbol: operator.index(sizes[symbol.name]))
 
-    @cached_property
+    @property
     def _symbols(self) -> frozenset[Symbol]:
-        return frozenset().union(*(atom.symbols for monomial, _ in self._terms for atom in monomial))
+        if self._known_symbols is None:
+            self._known_symbols = frozenset().union(*[atom.symbols for m, _ in self._terms for atom in m])
+        return self._known_symbols
 
-    @cached_property
+    @property
     def _interval(self) -> Interval:
-        low: float = 0
-        high: float = 0
-        for monomial, coefficient in self._terms:
-            term: Interval = (coefficient, coefficient)
-            for atom in monomial:
-                corners = [a * b if a and b else 0 for a in term for b in atom.interval]
-                term = (min(corners), max(corners))
-            low, high = low + term[0], high + term[1]
-        return low, high
+        if self._known_interval is None:
+            low: float = 0
+            high: float = 0
+            for monomial, coefficient in self._terms:
+                least, most = _monomial_bounds(monomial)
+                low += coefficient * (least if coefficient > 0 else most)
+                high += coefficient * (most if coefficient > 0 else least)
+            self._known_interval = low, high
+        return self._known_interval
 
     def __add__(self, other: Size) -> Size:
-        if not isinstance(other, int | Dim):
-            return NotImplemented
-        total = dict(self._terms)
-        for monomial, coefficient in terms_of(other):
-            total[monomial] = total.get(monomial, 0) + coefficient
-        return _from_terms(total)
+        return _add(self, other) if isinstance(other, (int, Dim)) else NotImplemented
 
     def __mul__(self, other: Size) -> Size:
-        if isinstance(other, int):
-            return Dim(tuple((m, c * other) for m, c in self._terms)) if other else 0
-        if not isinstance(other, Dim):
-            return NotImplemented
-        total: dict[Monomial, int] = {}
-        for left, a in self._terms:
-            for right, b in other._terms:
-                monomial = tuple(sorted(left + right))
-                total[monomial] = total.get(monomial, 0) + a * b
-        return _from_terms(total)
+        return _multiply(self, other) if isinstance(other, (int, Dim)) else NotImplemented
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -210,7 +202,9 @@ class Dim:
         raise Undecidable(self)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Dim) and self._hash == other._hash and self._terms == other._terms
+        return self is other or (
+            isinstance(other, Dim) and self._hash == other._hash and self._terms == other._terms
+        )
 
     def __hash__(self) -> int:
         return self._hash
@@ -232,6 +226,32 @@ Size: TypeAlias = int | Dim
 Shape: TypeAlias = tuple[Size, ...]
 
 
+@lru_cache(maxsize=REMEMBERED)
+def _add(a: Dim, b: Size) -> Size:
+    return total((a, b)) if b != 0 else a
+
+
+@lru_cache(maxsize=REMEMBERED)
+def _multiply(a: Dim, b: Size) -> Size:
+    if isinstance(b, int):
+        return 0 if b == 0 else a if b == 1 else Dim(tuple((m, c * b) for m, c in a._terms))
+    coefficients: dict[Monomial, int] = {}
+    for left, x in a._terms:
+        for right, y in b._terms:
+            monomial = tuple(sorted(left + right))
+            coefficients[monomial] = coefficients.get(monomial, 0) + x * y
+    return _from_terms(coefficients)
+
+
+@lru_cache(maxsize=REMEMBERED)
+def _monomial_bounds(monomial: Monomial) -> Interval:
+    interval: Interval = (1, 1)
+    for atom in monomial:
+        corners = [a * b if a and b else 0 for a in interval for b in atom.interval]
+        interval = (min(corners), max(corners))
+    return interval
+
+
 def terms_of(size: Size) -> Terms:
     """The monomials and their coefficients, highest degree first."""
     if isinstance(size, Dim):
@@ -247,7 +267,8 @@ def lone_atom(size: Size) -> Atom | None:
 
 
 def symbols_of(*sizes: Size) -> frozenset[Symbol]:
-    return frozenset().union(*(size._symbols for size in sizes if isinstance(size, Dim)))
+    found = [size._symbols for size in sizes if isinstance(size, Dim)]
+    return found[0] if len(found) == 1 else frozenset().union(*found)
 
 
 def bounds(size: Size) -> Interval:
