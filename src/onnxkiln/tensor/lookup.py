@@ -94,6 +94,11 @@ def gather(x: Tensor, indices: Sequence[Tensor], axis: int = 0) -> Tensor:
     return apply(Gather(x.shape[:axis] + shape + x.shape[axis + len(indices) :], axis), x, *prepared)
 
 
+def pick(table: Tensor, index: Tensor) -> Tensor:
+    """`table[index]` of a vector, unchecked: the caller has kept the int64 indices in range."""
+    return apply(Gather(index.shape, 0), table, index)
+
+
 def element_indices(index: Tensor, axis: int) -> list[Tensor]:
     """Indices for every axis: `index` on this one, and each element's own position on the others."""
     axis = normal_axis(axis, index.rank)
