@@ -38,3 +38,14 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_stages_that_the_architecture_shows_are_todays(tmp_path, monkeypatch, capsys):
+    page = ROOT / "docs" / "architecture.md"
+    monkeypatch.chdir(tmp_path)
+    exec(examples(page)[0][2], {})
+    shown = re.findall(r"<!-- emit (\w+) -->\n```text\n((?s:.*?))```", page.read_text())
+    assert shown
+    for stage, text in shown:
+        main(["compile", "small.onnx", "--emit", stage, "--target", "avx2"])
+        assert capsys.readouterr().out == text, stage

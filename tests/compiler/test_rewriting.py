@@ -1,0 +1,75 @@
+"""Each rule gives the IR that it is meant to, and the same numbers; patterns match what they say."""
+
+import numpy as np
+from compiler.stages import printed, traced
+from onnx import TensorProto
+from support import check, model, node, normal
+
+from onnxkiln import tensor as tn
+from onnxkiln.compiler import target
+from onnxkiln.compiler.passes.patterns import Constant, Op, apply_rules, rule
+from onnxkiln.ir.elementwise import Cast, Map
+from onnxkiln.ir.kernels import MatMul
+
+X = {"x": normal(3, 40)}
+
+
+def test_one_column_becomes_a_reduction():
+    proto = model([node("MatMul", "x w")], X, constants={"w": normal(40, 1)})
+    assert printed("rewrite", proto) == (
+        "graph(%0: float[3, 40]):\n"
+        "  @0: float[1, 40] = constant\n"
+        "  %1: float[3, 40] = Map<op=mul>(%0, @0)\n"
+        "  %2: float[3] = Reduce<op=add, axes=[1]>(%1)\n"
+        "  %3: float[3, 1] = Reshape(%2)\n"
+        "  return %3\n"
+    )
+    check(proto, X, atol=1e-5)
+
+
+def test_a_depthwise_convolution_becomes_a_reduction_over_its_taps():
+    feeds = {"x": normal(1, 4, 9)}
+    proto = model([node("Conv", "x w", group=4)], feeds, constants={"w": normal(4, 1, 3)})
+    text = printed("rewrite", proto)
+    assert "Conv" not in text and "float[1, 7, 4, 1] = Reduce<op=add, axes=[2]>" in text
+    check(proto, feeds, atol=1e-5)
+
+
+def operations_after(rules, nodes, constants=None):
+    region = apply_rules(rules, traced(model(nodes, X, constants=constants)), target.AVX2)
+    return [getattr(each.prim, "op", type(each.prim).__name__) for each in region.nodes]
+
+
+def test_rules_see_their_own_results_and_dead_nodes_go():
+    @rule(Op(Map, "x", op="exp"))
+    def add_negations(match, x):
+        return tn.expm1(-(-x))  # noqa: B002
+
+    @rule(Op(Map, Op(Map, "x", op="neg"), op="neg"))
+    def cancel_negations(match, x):
+        return x
+
+    assert operations_after([add_negations, cancel_negations], [node("Exp", "x")]) == ["expm1"]
+
+
+def test_commutative_operands_match_in_either_order_and_others_do_not():
+    def dropping(op):
+        return rule(Op(Map, "x", Constant("c"), op=op))(lambda match, x, c: x)
+
+    rules, constants = [dropping("add"), dropping("sub")], {"c": np.float32(2)}
+    nodes = [node("Add", "c x", "a"), node("Sub", "c a", "b"), node("Sub", "b c")]
+    assert operations_after(rules, nodes, constants) == ["sub"]
+
+
+def test_one_name_used_twice_is_one_value():
+    doubled = rule(Op(Map, "x", "x", op="add"))(lambda match, x: x * 2)
+    nodes = [node("Add", "x x", "a"), node("Add", "a x")]
+    assert operations_after([doubled], nodes) == ["mul", "add"]
+
+
+def test_a_pattern_sees_that_a_lazy_constant_was_narrow():
+    seen = []
+    looking = rule(Op(MatMul, "x", Op(Cast, Constant("w"))))(lambda match, x, w: seen.append(w.dtype))
+    nodes = [node("Cast", "w", "wide", to=TensorProto.FLOAT), node("MatMul", "x wide")]
+    assert operations_after([looking], nodes, {"w": normal(40, 50, dtype=np.float16)}) == ["MatMul"]
+    assert seen == [np.float16]
