@@ -12,7 +12,7 @@ number = _NUMBER.get
 
 @contextmanager
 def numbered(run: int) -> Iterator[None]:
-    """All the stages and retries of a run go inside, so that they agree on its number."""
+    """All the segments and retries of a run go inside, so that they agree on its number."""
     token = _NUMBER.set(run)
     try:
         yield

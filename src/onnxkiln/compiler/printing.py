@@ -95,9 +95,8 @@ class _ProgramPrinter:
             case steps.Fetch(symbols, source):
                 yield f"{', '.join(map(str, symbols))} = fetch {self._pointer(source)}"
             case steps.Assign(values):
-                yield from [f"{', '.join(map(str, values))} = {', '.join(map(str, values.values()))}"][
-                    : len(values)
-                ]
+                if values:
+                    yield f"{', '.join(map(str, values))} = {', '.join(map(str, values.values()))}"
             case steps.Copy(target, source, count):
                 yield f"copy {count} from {self._pointer(source)} to {self._pointer(target)}"
             case steps.Alias(alias, source):

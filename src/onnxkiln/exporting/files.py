@@ -65,7 +65,9 @@ def _header(choices: Choices, programs: Programs, weights: Weights, mark: str) -
         weights_size=len(weights.file or b""),
         threads=choices.threads,
         workspace=declarations.workspace(choices.name, programs, choices.threads),
-        lookups=_filled("strings.h", name=choices.name, count=len(programs.strings)) * programs.has_text,
+        lookups=_filled("strings.h", name=choices.name, count=len(programs.strings))
+        if programs.has_text
+        else "",
     )
 
 
@@ -124,7 +126,7 @@ def _harness(choices: Choices, programs: Programs) -> str:
                 f" {dtypes.NAMES[x.type]}; export without the harness"
             )
     ports = _ports(programs)
-    implementation = f"#define {choices.name}_IMPLEMENTATION\n" * choices.single_header
+    implementation = f"#define {choices.name}_IMPLEMENTATION\n" if choices.single_header else ""
     return _filled("main.c", name=choices.name, ports=ports, mark=_mark(ports), implementation=implementation)
 
 

@@ -37,7 +37,7 @@ def built(choices: Choices, sources: Mapping[str, bytes]) -> dict[str, bytes]:
                 "windows": f"-Wl,--out-implib,{made / name}.lib",
                 "macos": f"-Wl,-install_name,@rpath/{library.name}",
             }.get(platform.system, f"-Wl,-soname,{library.name}")
-            links = ["-lm", *["-pthread"] * (choices.threads > 1)]
+            links = ["-lm", "-pthread"] if choices.threads > 1 else ["-lm"]
             toolchain.run(
                 [*compiler, "-shared", "-s", naming, source, "-o", library, *links], str(folder), kept
             )

@@ -57,7 +57,7 @@ class Platform:
             )
         if kind.architecture not in (None, architecture):
             raise InputError(f"the target is {text!r}, but {name} is a kind of {kind.architecture}")
-        return cls(kind.target, triple, kind.cpu + "+simd128" * (architecture == "wasm32"))
+        return cls(kind.target, triple, kind.cpu + ("+simd128" if architecture == "wasm32" else ""))
 
     @property
     def system(self) -> str:

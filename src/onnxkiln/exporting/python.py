@@ -225,7 +225,8 @@ class _Module:
         for position, name in enumerate(node.inputs[count:]):
             axis, backward = course("input", position)
             sources.append(
-                (f"np.moveaxis({outer[name]}, {axis}, 0)" if axis else outer[name]) + "[::-1]" * backward
+                (f"np.moveaxis({outer[name]}, {axis}, 0)" if axis else outer[name])
+                + ("[::-1]" if backward else "")
             )
         lines, results = list(self._block(body, scope)), _results(body, scope)
         stacks = {i: self._names.new(f"{targets[i]}_rows") for i in range(count, len(targets))}
@@ -240,7 +241,7 @@ class _Module:
 
     def _stack(self, rows: str, name: str, axis: int = 0, backward: int = 0) -> str:
         """Without rows to look at, the result's shape comes from inference."""
-        stack = f"np.stack({rows}{'[::-1]' * backward}{f', {axis}' if axis else ''})"
+        stack = f"np.stack({rows}{'[::-1]' if backward else ''}{f', {axis}' if axis else ''})"
         kind, shape = self._facts.types.get(name), self._facts.shapes.get(name)
         if not isinstance(kind, np.dtype) or not shape:
             return stack

@@ -23,9 +23,9 @@ from onnxkiln.ort.options import usable_cores
 from onnxkiln.runtime.executable import Compiled, Deferred, Executable, Segment
 from onnxkiln.runtime.jit.library import Library, compile_model
 from onnxkiln.runtime.jit.weights import WeightStore
+from onnxkiln.runtime.partitioning import partition
 from onnxkiln.runtime.plan import CompiledSegment, DeferredSegment, ExecutionPlan
 from onnxkiln.runtime.shape_rules import ShapeRule
-from onnxkiln.runtime.staging import split_stages
 
 
 @dataclass
@@ -59,11 +59,9 @@ class Builder:
                 finish = self.start_library(segment.region, compiler, names)
                 rule = _shape_rule(segment)
                 return Compiled(finish(), segment.nesting, segment.specs, segment.specialisation, rule)
-            stages = split_stages(segment.region).with_code(
-                lambda region: self.start_library(region, compiler)
-            )
+            program = partition(segment.region).with_code(lambda region: self.start_library(region, compiler))
             rule = _shape_rule(segment)
-            code = stages.with_code(lambda finish: finish())
+            code = program.with_code(lambda finish: finish())
             return Compiled(code, segment.nesting, segment.specs, segment.specialisation, rule)
 
     def start_library(

@@ -20,9 +20,9 @@ if TYPE_CHECKING:
     from threading import RLock
 
     from onnxkiln.frontend.graph import Graph
+    from onnxkiln.runtime.host import Function
     from onnxkiln.runtime.plan import ExecutionPlan
     from onnxkiln.runtime.shape_rules import ShapeRule
-    from onnxkiln.runtime.stages import Call
 
 Run: TypeAlias = Callable[[Sequence[Any]], list[Any]]
 Key: TypeAlias = tuple[Hashable, ...]
@@ -71,7 +71,7 @@ class Dispatcher:
         pieces = cache(lambda: [segment.graph for segment in plan(graph()).segments])
         self._runs: list[Run] = []
         for position, segment in enumerate(executable.segments):
-            piece = graph if len(executable.segments) == 1 else partial(_piece, pieces, position)
+            piece = graph if executable.is_one_piece else partial(_piece, pieces, position)
             further = _FurtherPlans(supplier, (*key, position), piece)
             if isinstance(segment.how, Compiled):
                 self._runs.append(_CompiledRun(segment.how, supplier, further))
@@ -89,7 +89,7 @@ class Dispatcher:
     def __call__(self, inputs: Sequence[Any], wanted: frozenset[int] | None = None) -> list[Any]:
         """An output whose position is not among those `wanted` may be anything."""
         segments, first = self._executable.segments, self._runs[0]
-        if len(segments) == 1 and segments[0].inputs == self._executable.inputs:
+        if self._executable.is_one_piece:
             return first(inputs, wanted) if isinstance(first, _CompiledRun) else first(inputs)
         values = dict(zip(self._executable.inputs, inputs))
         for segment, run in zip(segments, self._runs):
@@ -124,9 +124,8 @@ class _FurtherPlans:
         return self.made[specs]
 
     def run_specialised(self, how: Deferred, inputs: Sequence[Any]) -> list[Any]:
-        return self.dispatcher(how.specialisation.specs_for(inputs), how.specialisation, how.optimistic)(
-            inputs
-        )
+        run = self.dispatcher(how.specialisation.specs_for(inputs), how.specialisation, how.optimistic)
+        return run(inputs)
 
     def interpret(self, inputs: Sequence[Any]) -> list[Any]:
         from onnxkiln.runtime.interpreter import Interpreter
@@ -139,16 +138,16 @@ class _CompiledRun:
         self._compiled, self._further = compiled, further
         self._is_flat = all(item is True for item in compiled.nesting)
         self.shortcut = None
-        self._call_for: Callable[[frozenset[int] | None], Call]
+        self._call_for: Callable[[frozenset[int] | None], Function]
         if isinstance(code := compiled.code, Library):
             bound = supplier.bind(code)
             self._call_for = lambda wanted: _checked(bound)
             self.shortcut = bound if self._is_flat else None
         else:
-            from onnxkiln.runtime.stages import bind
+            from onnxkiln.runtime.host import bind
 
-            stages = code.with_code(lambda library: _checked(supplier.bind(library)))
-            self._call_for = cache(partial(bind, stages))
+            program = code.with_code(lambda library: _checked(supplier.bind(library)))
+            self._call_for = cache(partial(bind, program))
 
     def __call__(self, inputs: Sequence[Any], wanted: frozenset[int] | None = None) -> list[Any]:
         compiled, arrays = self._compiled, leaves(list(inputs))
@@ -166,7 +165,7 @@ class _CompiledRun:
         return None if (pickled := self._compiled.shape_rule) is None else pickle.loads(pickled)
 
 
-def _checked(bound: Callable[[Any], Any]) -> Call:
+def _checked(bound: Callable[[Any], Any]) -> Function:
     return lambda arrays: outcome(bound(arrays))
 
 

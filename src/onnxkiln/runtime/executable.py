@@ -10,7 +10,7 @@ from onnxkiln.base.specs import InputSpec, Specialisation
 from onnxkiln.runtime.jit.library import Library
 
 if TYPE_CHECKING:
-    from onnxkiln.runtime.stages import Stages
+    from onnxkiln.runtime.host import HostProgram
 
 
 class Note(NamedTuple):
@@ -33,7 +33,7 @@ WHOLE_GRAPH = "the whole graph"
 
 @dataclass(frozen=True)
 class Compiled:
-    code: Library | Stages[Library]
+    code: Library | HostProgram[Library]
     nesting: list[Any]
     specs: tuple[InputSpec, ...]
     specialisation: Specialisation
@@ -60,6 +60,10 @@ class Executable:
     inputs: tuple[str, ...]
     segments: tuple[Segment, ...]
     notes: dict[str, Note]
+
+    @property
+    def is_one_piece(self) -> bool:
+        return len(self.segments) == 1 and self.segments[0].inputs == self.inputs
 
     def libraries(self) -> Iterator[Library]:
         for segment in self.segments:

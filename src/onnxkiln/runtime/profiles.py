@@ -36,7 +36,7 @@ class Profile:
             flops, nbytes = (
                 f"{n / t.seconds / 1e9:.1f}" if n and t.seconds else "" for n in (t.flops, t.bytes)
             )
-            nodes = ", ".join(t.nodes[:2]) + f" and {len(t.nodes) - 2} more" * (len(t.nodes) > 2)
+            nodes = ", ".join(t.nodes[:2]) + (f" and {len(t.nodes) - 2} more" if len(t.nodes) > 2 else "")
             numbers = (
                 f"{t.seconds * 1e6:11,.1f} {t.seconds / (total or 1):6.1%} {t.calls:6} {flops:>8} {nbytes:>6}"
             )

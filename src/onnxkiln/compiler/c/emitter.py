@@ -158,7 +158,7 @@ class Emitter:
             case Position(_, _, size):
                 text = self._function.size(size)
             case Element():
-                text = self._place(expr, expr.address) + " != 0" * (expr.dtype == BOOL)
+                text = self._place(expr, expr.address) + (" != 0" if expr.dtype == BOOL else "")
             case Apply(dtype, args, op):
                 text = operations.on_scalars(op, [self.scalar(arg) for arg in args], args[-1].dtype, dtype)
             case Reduction():
@@ -272,7 +272,7 @@ class Emitter:
     def _access(self, action: str, element: Element, lanes: Lanes, *value: str) -> str:
         first = "&" + self._place(element, element.address - lanes.lane.dim)
         args = [first, *value, *filter(None, [lanes.count])]
-        function = operations.vector_function(action + "_part" * bool(lanes.count), element.dtype)
+        function = operations.vector_function(f"{action}_part" if lanes.count else action, element.dtype)
         return f"{function}({', '.join(args)})"
 
     def _lane_by_lane(self, expr: Expr, lanes: Lanes) -> str:
@@ -286,7 +286,7 @@ class Emitter:
             element = self.scalar(expr)
             self._in_lane = False
             if name:
-                self._out.line(f"{name}[lane] = {'-' * (expr.dtype == BOOL)}{element};")
+                self._out.line(f"{name}[lane] = {'-' if expr.dtype == BOOL else ''}{element};")
         return name or stored
 
     def _prepare_lanes(self, expr: Expr, seen: set[Expr]) -> None:

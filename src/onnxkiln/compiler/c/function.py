@@ -46,10 +46,9 @@ class Function:
     def _polynomial(self, size: Size) -> str:
         text = ""
         for monomial, coefficient in dims.terms_of(size):
-            factors = [
-                *map(self._atom, monomial),
-                *[integer(abs(coefficient))] * (abs(coefficient) != 1 or not monomial),
-            ]
+            factors = [self._atom(atom) for atom in monomial]
+            if abs(coefficient) != 1 or not factors:
+                factors.append(integer(abs(coefficient)))
             text += (" - " if coefficient < 0 else " + ") + " * ".join(factors)
         return "0" if not text else text[3:] if text[1] == "+" else f"-{text[3:]}"
 
@@ -62,7 +61,8 @@ class Function:
         args = [self.size(arg) for arg in atom.args]
         if atom.function in ("//", "%") and all(map(dims.proves_nonnegative, atom.args)):
             kind = "quotient" if atom.function == "//" else "remainder"
-            return f"kiln_{kind}{'_by_constant' * isinstance(atom.args[1], int)}({args[0]}, {args[1]})"
+            variant = "_by_constant" if isinstance(atom.args[1], int) else ""
+            return f"kiln_{kind}{variant}({args[0]}, {args[1]})"
         return call_text(atom.function, args)
 
     def decode_task(self, loops: Sequence[Local]) -> None:

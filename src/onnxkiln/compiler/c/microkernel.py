@@ -145,9 +145,8 @@ class _Printer:
         vector, columns = self._vector, self._columns
         for c in columns:
             panel, offset = divmod(c, self._micro.vectors)
-            address = (
-                "w" + f" + {panel} * d->panel" * bool(panel) + f" + {offset * self._micro.lanes * self._step}"
-            )
+            address = f"w + {panel} * d->panel" if panel else "w"
+            address += f" + {offset * self._micro.lanes * self._step}"
             self._out.line(f"const kiln_{vector} b{c} = kiln_load_{vector}({address});")
         fma = f"kiln_fma_{vector}" if self._step == 1 else f"kiln_fma_{suffix(self._micro.operand)}_groups"
         for r in range(self._micro.rows):

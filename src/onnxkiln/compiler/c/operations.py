@@ -1,4 +1,4 @@
-"""The scalar operations in C, on one element and on a vector. They match `prims.scalars` exactly."""
+"""The scalar operations in C, on one element and on a vector. They match `ir.scalars` exactly."""
 
 import ml_dtypes
 import numpy as np
@@ -41,7 +41,7 @@ def _on_reals(op: str, args: list[str], dtype: DType) -> str:
         return f"-{args[0]}" if op == "neg" else "{} * {} + {}".format(*args)
     if op in ("min", "max", "mod") or op in OWN_FUNCTIONS[dtype]:
         return f"kiln_{op}_{suffix(dtype)}({', '.join(args)})"
-    return f"{'fabs' if op == 'abs' else op}{'f' * (dtype == FLOAT32)}({', '.join(args)})"
+    return f"{'fabs' if op == 'abs' else op}{'f' if dtype == FLOAT32 else ''}({', '.join(args)})"
 
 
 def _on_integers(op: str, args: list[str], dtype: DType) -> str:
@@ -131,6 +131,6 @@ def on_vectors(op: str, args: list[str], source: DType, result: DType) -> str:
 
 def _vector_cast(x: str, source: DType, result: DType) -> str:
     if is_real(result):
-        return f"__builtin_convertvector({'-' * (source == BOOL)}{x}, kiln_v{suffix(result)})"
+        return f"__builtin_convertvector({'-' if source == BOOL else ''}{x}, kiln_v{suffix(result)})"
     whole = f"kiln_saturate_lanes({x})" if is_real(source) else f"-{x}" if source == BOOL else x
     return f"{vector_function('wrap', result)}({whole})"

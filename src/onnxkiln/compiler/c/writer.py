@@ -69,8 +69,9 @@ def literal(bits: bytes, dtype: DType) -> str:
         return integer(value) if dtype.kind == "i" else f"{value}u"
     number = np.frombuffer(bits, dtype)[0]
     if math.isfinite(number):
-        return str(number) + "f" * (dtype == dtypes.FLOAT32)  # the shortest digits that read back exactly
-    return "-" * bool(np.signbit(number)) + ("NAN" if math.isnan(number) else "INFINITY")
+        digits = str(number)  # the fewest that read back exactly
+        return f"{digits}f" if dtype == dtypes.FLOAT32 else digits
+    return ("-" if np.signbit(number) else "") + ("NAN" if math.isnan(number) else "INFINITY")
 
 
 def comment(text: str) -> str:

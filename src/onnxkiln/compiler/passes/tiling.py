@@ -91,6 +91,7 @@ class _TileGroup:
         return max((value.nbytes for value in made), key=typical)
 
     def as_node(self, order: list[int]) -> Node:
+        """One node in place of the members, whose region computes one tile. It takes over the result."""
         body = Region()
         given: dict[Value, Value] = {}
         made: dict[Value, Value] = {}

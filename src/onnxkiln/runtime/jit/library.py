@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxkiln.base import runs, stopping
-from onnxkiln.base.dtypes import Array, Port
+from onnxkiln.base import dtypes, runs, stopping
+from onnxkiln.base.dtypes import Array, DType, Port
 from onnxkiln.errors import OnnxkilnError, OperandError, ToolchainError
 from onnxkiln.frontend.source import Audience
 from onnxkiln.runtime.jit import cache as disk
@@ -103,15 +103,19 @@ class Library:
         """The bridge's function for this model. See `bridge.c` for what it takes and returns."""
         code, weights = self.load(), store.addresses(self.weights)
         entries = [ctypes.cast(f, ctypes.c_void_p).value for f in (code.kiln_model, code.kiln_model_release)]
-        ports = [
-            n for x in (*self.inputs, *self.outputs) for n in (id(x.name), id(x.type), len(x.shape or ()))
-        ]
+        both = (*self.inputs, *self.outputs)
+        ports = [n for x in both for n in (id(x.name), id(_shared(x.type)), len(x.shape or ()))]
         counts = [threads, memory_limit, len(self.inputs), len(self.outputs)]
         table = np.array([*entries, weights.ctypes.data, *counts, 0, *ports], np.uint64)
         function = _bridge().kiln_bind(ctypes.py_object((table, self, weights, store)))
         # At exit a daemon thread may still be running the model.
         weakref.finalize(function, _close, table, self).atexit = False
         return function  # type: ignore[no-any-return]
+
+
+def _shared(dtype: Any) -> DType:
+    """NumPy's own object for the type. Unpickling gives a copy, which outputs would then carry."""
+    return dtypes.BY_NAME[dtypes.NAMES[dtype]]
 
 
 def _close(table: Array, library: Library) -> None:
@@ -124,7 +128,7 @@ def _unload(handle: int) -> None:
 
 
 def dictionaries(keys: tuple[int | str, ...], scores: Array) -> object:
-    """What `prims.control.Dictionaries` computes, with no Python loop. `scores` is [rows, len(keys)]."""
+    """What `ir.control.Dictionaries` computes, with no Python loop. `scores` is [rows, len(keys)]."""
     matrix = np.require(scores, None if scores.dtype == np.float32 else np.float64, ["C", "A"])
     return _bridge().kiln_dictionaries(keys, dict.fromkeys(keys), matrix)
 

@@ -17,7 +17,7 @@ from onnxkiln.ort.options import usable_cores
 
 # No -ffast-math: NaN, infinity and rounding must behave as they do in NumPy.
 FLAGS = ["-std=c11", "-O2", "-g0", "-fPIC", "-fno-math-errno", "-fwrapv", "-fomit-frame-pointer"]
-_LINK_FLAGS = ["-shared", *["-undefined", "dynamic_lookup"] * (sys.platform == "darwin")]
+_LINK_FLAGS = ["-shared", "-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-shared"]
 
 
 _DIAGNOSTIC = re.compile(r"\.c:\d+:\d+: error: |undefined (symbol|reference)")

@@ -63,7 +63,7 @@ def _walk(graph: GraphReport, path: tuple[str, ...] = ()) -> Iterator[tuple[Node
 
 def _table(report: Report) -> list[str]:
     head = ["node", "operator", "type", "shape", "bytes", "scratch", "FLOPs", "runs"]
-    rows = [head + ["time, us"] * (report["seconds"] is not None), *_rows(report, "")]
+    rows = [head if report["seconds"] is None else [*head, "time, us"], *_rows(report, "")]
     return _aligned(rows, right=(4, 5, 6, 8))
 
 

@@ -1,4 +1,4 @@
-"""Divide a primitive graph into native stages, and the host primitives between them."""
+"""Turn a primitive graph that is not wholly native into a host program, with few native calls."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -10,23 +10,23 @@ from onnxkiln.compiler.tracing import needs_host
 from onnxkiln.dims import Symbol
 from onnxkiln.ir.control import Check, FromSizes, Guard, Read, assumes
 from onnxkiln.ir.graph import Node, Region, Value
-from onnxkiln.runtime.stages import NativeStage, Stages
+from onnxkiln.runtime.host import HostProgram, NativeCall
 from onnxkiln.tensor.trace import contents
 
 
-def split_stages(root: Region) -> Stages[Region]:
+def partition(root: Region) -> HostProgram[Region]:
     variables = _Variables()
     levels = _levels(root)
     last_read = {x: level for level, nodes in levels for node in nodes for x in node.operands()}
     last_read |= dict.fromkeys(root.results, levels[-1][0] + 1 if levels else 0)
-    steps: list[Node | NativeStage[Region]] = []
+    steps: list[Node | NativeCall[Region]] = []
     for level, nodes in levels:
         if level % 2 == 0:
             steps += (Node(n.prim, variables.of(n.inputs), variables.of(n.outputs), n.origin) for n in nodes)
         else:
             results = [y for node in nodes for y in node.outputs if last_read.get(y, 0) > level]
-            steps.append(_native_stage(nodes, results, variables))
-    return Stages(variables.of(root.params), tuple(steps), variables.of(root.results))
+            steps.append(_native_call(nodes, results, variables))
+    return HostProgram(variables.of(root.params), tuple(steps), variables.of(root.results))
 
 
 class _Variables:
@@ -62,8 +62,8 @@ def _levels(root: Region) -> list[tuple[int, list[Node]]]:
     return sorted(levels.items())
 
 
-def _native_stage(nodes: list[Node], results: list[Value], variables: _Variables) -> NativeStage[Region]:
-    """Symbols cross into a stage, and out of it, as vectors."""
+def _native_call(nodes: list[Node], results: list[Value], variables: _Variables) -> NativeCall[Region]:
+    """Symbols cross into a call, and out of it, as vectors."""
     inside = list(Region(nodes=nodes).walk())
     made = {
         x for node in inside for x in (*node.outputs, *(p for inner in node.regions for p in inner.params))
@@ -80,4 +80,4 @@ def _native_stage(nodes: list[Node], results: list[Value], variables: _Variables
     params = variables.of(operands)
     region = Region([incoming, *params], body, [outgoing, *results])
     code = rebuild(region, operands=dict(zip(operands, params)))
-    return NativeStage(code, given, params, defined, variables.of(results))
+    return NativeCall(code, given, params, defined, variables.of(results))

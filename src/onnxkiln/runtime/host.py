@@ -1,4 +1,4 @@
-"""Run a primitive graph as several native calls, with host primitives in between."""
+"""A host program: primitives on strings and maps, which run in Python, and native calls between them."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from onnxkiln.ir.control import Check, Dictionaries, Guard, Host, filled
 from onnxkiln.ir.graph import Node, Prim, Value
 from onnxkiln.runtime.jit.library import dictionaries
 
-Call: TypeAlias = Callable[[list[Array]], list[Array] | None]
+Function: TypeAlias = Callable[[list[Array]], list[Array] | None]
 """From a region's parameters to its results, or to None if a guard fails."""
 
 _Code = TypeVar("_Code")
@@ -24,7 +24,7 @@ _Other = TypeVar("_Other")
 
 
 @dataclass(frozen=True)
-class NativeStage(Generic[_Code]):
+class NativeCall(Generic[_Code]):
     """Its code takes the symbols as a vector before the inputs, and gives one before the outputs."""
 
     code: _Code
@@ -35,24 +35,24 @@ class NativeStage(Generic[_Code]):
 
 
 @dataclass(frozen=True)
-class Stages(Generic[_Code]):
-    """The code of each native stage is at first a region, then a library, and at last a `Call`."""
+class HostProgram(Generic[_Code]):
+    """The code of each native call is at first a region, then a library, and at last a `Function`."""
 
     params: tuple[Value, ...]
-    steps: tuple[Node | NativeStage[_Code], ...]
+    steps: tuple[Node | NativeCall[_Code], ...]
     results: tuple[Value, ...]
 
     def native_code(self) -> Iterator[_Code]:
-        return (step.code for step in self.steps if isinstance(step, NativeStage))
+        return (step.code for step in self.steps if isinstance(step, NativeCall))
 
-    def with_code(self, change: Callable[[_Code], _Other]) -> "Stages[_Other]":
+    def with_code(self, change: Callable[[_Code], _Other]) -> "HostProgram[_Other]":
         steps = tuple(
             step
             if isinstance(step, Node)
-            else NativeStage(change(step.code), step.given, step.inputs, step.defined, step.outputs)
+            else NativeCall(change(step.code), step.given, step.inputs, step.defined, step.outputs)
             for step in self.steps
         )
-        return Stages(self.params, steps, self.results)
+        return HostProgram(self.params, steps, self.results)
 
 
 class _GuardFailed(Exception):
@@ -80,12 +80,12 @@ class _State:
                 raise _GuardFailed
 
 
-def bind(stages: Stages[Call], wanted: Collection[int] | None = None) -> Call:
+def bind(program: HostProgram[Function], wanted: Collection[int] | None = None) -> Function:
     """A result that is not wanted may be left empty, which spares the dictionaries of a ZipMap."""
-    results = {y for position, y in enumerate(stages.results) if wanted is None or position in wanted}
+    results = {y for position, y in enumerate(program.results) if wanted is None or position in wanted}
     needed, steps = set(results), []
-    for step in reversed(stages.steps):
-        if isinstance(step, NativeStage):
+    for step in reversed(program.steps):
+        if isinstance(step, NativeCall):
             steps.append(_native_step(step))
         elif step.prim.defines or not step.outputs or not needed.isdisjoint(step.outputs):
             steps.append(_host_step(step))
@@ -97,13 +97,13 @@ def bind(stages: Stages[Call], wanted: Collection[int] | None = None) -> Call:
     def run(arrays: list[Array]) -> list[Array] | None:
         state = _State()
         try:
-            for param, array in zip(stages.params, arrays):
+            for param, array in zip(program.params, arrays):
                 state.store(param, array)
             for step in steps:
                 step(state)
         except _GuardFailed:
             return None
-        return [state[y].copy() if y in results else np.empty(0) for y in stages.results]
+        return [state[y].copy() if y in results else np.empty(0) for y in program.results]
 
     return run
 
@@ -138,13 +138,13 @@ def _on_host(node: Node, prim: Prim, state: _State) -> None:
         state.store(value, np.asarray(array, value.dtype))
 
 
-def _native_step(stage: NativeStage[Call]) -> Callable[[_State], None]:
+def _native_step(call: NativeCall[Function]) -> Callable[[_State], None]:
     def run(state: _State) -> None:
-        arrays = [np.require(state[value], requirements=["C", "A"]) for value in stage.inputs]
-        returned = stage.code([np.array([*(state.sizes[symbol] for symbol in stage.given), 0]), *arrays])
+        arrays = [np.require(state[value], requirements=["C", "A"]) for value in call.inputs]
+        returned = call.code([np.array([*(state.sizes[symbol] for symbol in call.given), 0]), *arrays])
         if returned is None:
             raise _GuardFailed
-        state.sizes.update(zip(stage.defined, returned[0].tolist()))
-        state.arrays.update(zip(stage.outputs, returned[1:]))
+        state.sizes.update(zip(call.defined, returned[0].tolist()))
+        state.arrays.update(zip(call.outputs, returned[1:]))
 
     return run
