@@ -39,6 +39,13 @@ INTRODUCTION = """\
 Any operator runs on the host for operands that are strings or complex numbers. `session.explain()`
 lists the nodes of a model that are not compiled. To add an operator, see
 [custom operators](custom-operators.md).
+
+A Loop that only appends to a sequence compiles once for all trip counts, in time and memory linear in the
+elements. It may append in branches and in nested loops, and the elements may differ in their lengths.
+Afterwards the sequence may be joined, counted, indexed, appended to or returned. A loop is unrolled, and
+so compiled for each trip count, if its body reads the elements of the sequence that it extends, if the
+elements differ in rank, or if the sequence meets SequenceErase, SequenceMap or an insertion at a position.
+Past 64 iterations such a loop runs in NumPy.
 """
 
 EXPERIMENTAL = """\

@@ -1,13 +1,14 @@
 """Trace a model into a primitive graph, for inputs that meet some specs."""
 
 from collections.abc import Mapping, Sequence, Set
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from onnxkiln import tensor as tn
 from onnxkiln.base import dtypes
-from onnxkiln.base.items import leaves, mapped
+from onnxkiln.base.items import PACKED, leaves, mapped
 from onnxkiln.base.specs import Free, InputSpec, TensorSpec
 from onnxkiln.dims import Size, Symbol, Undecidable, lone_atom
 from onnxkiln.errors import OnnxkilnError, UnsupportedError
@@ -20,6 +21,7 @@ from onnxkiln.ir.graph import Region, Value, numbers
 from onnxkiln.ir.indexing import Concat, View
 from onnxkiln.ir.kernels import ConvTranspose
 from onnxkiln.tensor import Item, Tensor
+from onnxkiln.tensor.packed import PackedSequence, unrolling_as_needed
 from onnxkiln.tensor.trace import NeedsValue, Trace
 
 MOST_AXES = 16
@@ -49,7 +51,7 @@ class Traced(Walker):
     """The names of the symbols that may be 0 even in an optimistic trace."""
     region: Region = field(default_factory=Region)
     nesting: list[Item] = field(default_factory=list)
-    """The graph's outputs, with True for each tensor."""
+    """The graph's outputs, with True for each tensor and `PACKED` for each packed sequence."""
     sources: dict[Value, int] = field(default_factory=dict)
     """Which input each parameter is part of."""
     axes: dict[Symbol, set[tuple[int, int]]] = field(default_factory=dict)
@@ -129,13 +131,30 @@ def _cache_lengths(root: Region) -> set[str]:
 
 
 def _trace(graph: Graph, specs: Sequence[InputSpec], optimistic: bool, caches: Set[str]) -> Traced:
-    traced = Traced(graph, Trace(optimistic=optimistic), caches)
+    def attempt(unrolled: frozenset[str]) -> Traced:
+        return _walk(Traced(graph, Trace(optimistic=optimistic, unrolled=unrolled), caches), specs)
+
+    try:
+        return unrolling_as_needed(attempt)
+    except Stuck as stuck:
+        if packing := stuck.traced.tracer.packing:  # a list may tell the lengths that a node needs
+            with suppress(Stuck):
+                return unrolling_as_needed(lambda unrolled: attempt(unrolled | packing))
+        raise
+
+
+def _walk(traced: Traced, specs: Sequence[InputSpec]) -> Traced:
     with traced.tracer.region() as traced.region:
         inputs = [traced.parameter(spec, position) for position, spec in enumerate(specs)]
         try:
-            results = traced.run(graph, inputs)
+            results = traced.run(traced.graph, inputs)
         except (NeedsValue, Undecidable, UnsupportedError) as error:
             raise Stuck(traced, error) from error
-        traced.region.results = [x.value for x in leaves(results)]
-    traced.nesting, traced.scope = mapped(lambda x: True, results), {}
+        traced.region.results = [x.value for item in results for x in _tensors_in(item)]
+    traced.nesting = mapped(lambda x: PACKED if isinstance(x, PackedSequence) else True, results)
+    traced.scope = {}
     return traced
+
+
+def _tensors_in(item: Item) -> list[Tensor]:
+    return [item.readable().data, item.readable().table] if isinstance(item, PackedSequence) else leaves(item)

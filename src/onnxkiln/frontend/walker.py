@@ -14,6 +14,7 @@ from onnxkiln.errors import OnnxkilnError, OperandError
 from onnxkiln.frontend import reader
 from onnxkiln.frontend.graph import Graph, Node
 from onnxkiln.tensor import Item, Tensor, trace
+from onnxkiln.tensor.packed import PackedSequence
 
 Scope: TypeAlias = MutableMapping[str, Item]
 
@@ -100,6 +101,8 @@ def _blamed_on(node: Node) -> Iterator[None]:
 
 
 def type_of(item: Item) -> Type | None:
+    if isinstance(item, PackedSequence) and item.dtype is not None:
+        return SequenceType(item.dtype)
     if isinstance(item, list) and item and (element := type_of(item[0])) is not None:
         return SequenceType(element)
     return item.dtype if isinstance(item, Tensor) else None

@@ -18,6 +18,7 @@ from onnxkiln.inference.unknowns import Unknown, outcome, stand_in
 from onnxkiln.ir import graph as primitive
 from onnxkiln.ir.graph import Region, Value
 from onnxkiln.tensor import Item, Tensor
+from onnxkiln.tensor.packed import PackedSequence, unrolling_as_needed
 from onnxkiln.tensor.trace import NeedsValue, Trace
 
 
@@ -94,6 +95,8 @@ class Facts(Walker):
     def _note(self, name: str, item: Item, kind: Type | None) -> None:
         if not name:
             return
+        if isinstance(item, PackedSequence) and item.pack is not None:
+            self.values.append(item.pack.data.held)
         self.values += [x.held for x in (item if isinstance(item, list) else [item]) if isinstance(x, Tensor)]
         shape = item.shape if isinstance(item, Tensor) and item.dtype != BOXED else None
         kind = _type_of(item) if kind is None else kind
@@ -118,11 +121,14 @@ def _is_plain(kind: Type | None) -> bool:
 
 
 def infer(graph: Graph, overrides: InputShapes | None = None) -> Facts:
-    facts = Facts()
-    with facts.tracer.region() as facts.region:
-        inputs = [_placeholder(port, facts.tracer) for port in with_overrides(graph.inputs, overrides)]
-        facts.run(graph, inputs)
-    return facts
+    def attempt(unrolled: frozenset[str]) -> Facts:
+        facts = Facts(Trace(unrolled=unrolled))
+        with facts.tracer.region() as facts.region:
+            inputs = [_placeholder(port, facts.tracer) for port in with_overrides(graph.inputs, overrides)]
+            facts.run(graph, inputs)
+        return facts
+
+    return unrolling_as_needed(attempt)
 
 
 def with_overrides(ports: Sequence[Port], overrides: InputShapes | None) -> list[Port]:

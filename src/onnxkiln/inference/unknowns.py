@@ -2,19 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from onnxkiln import tensor as tn
 from onnxkiln.base.dtypes import BOOL, INT64, OptionalType, SequenceType, Type
-from onnxkiln.dims import Size
 from onnxkiln.ir.graph import Value
 from onnxkiln.tensor import Item, Tensor
+from onnxkiln.tensor.packed import Outline, common_outline
 from onnxkiln.tensor.trace import Trace
-
-Outline: TypeAlias = tuple[Size | None, ...]
-"""A shape, with None for a length that is unknown or that differs from element to element."""
 
 
 @dataclass(frozen=True)
@@ -63,4 +60,4 @@ def outcome(operator: str, inputs: Sequence[Item], attributes: Mapping[str, Any]
 def _common(first: Outline, *others: Outline) -> Outline | None:
     if any(len(other) != len(first) for other in others):
         return None
-    return tuple(lengths[0] if len(set(lengths)) == 1 else None for lengths in zip(first, *others))
+    return common_outline(first, *others)

@@ -87,11 +87,15 @@ class Loop(Defining):
     gives the next condition, the next states, and values that are stacked over the iterations.
     The outputs are the last states and the stacks. A fresh symbol in a shape takes its length from
     the latest value. `counter` is the current iteration, and `trips` the number of finished ones.
+
+    The stacks at the positions `ragged` get no new axis. Their values are joined along the first, on
+    which they may differ, and a fresh symbol takes the sum of those lengths.
     """
 
     counter: Symbol
     limit: Size | None
     trips: Symbol
+    ragged: tuple[int, ...] = ()
 
     @property
     def defines(self) -> tuple[Symbol, ...]:

@@ -1,4 +1,4 @@
-"""Sequences, which are lists of tensors, and optionals, which are their element or None."""
+"""Sequences, which are lists of tensors or else packed, and optionals, which are their element or None."""
 
 from onnxkiln import dims
 from onnxkiln import tensor as tn
@@ -8,20 +8,29 @@ from onnxkiln.dims import Size
 from onnxkiln.errors import ModelError, OperandError
 from onnxkiln.ops.registry import Body, choice, op
 from onnxkiln.tensor import Item, Tensor
+from onnxkiln.tensor.packed import NeedsList, PackedSequence
+
+_OUT_OF_RANGE = "position {} is out of range for a sequence of length {}"
+_EMPTY = "the sequence is empty, so the result has no shape"
 
 
 def _elements(sequence: Item) -> list[Tensor]:
+    if isinstance(sequence, PackedSequence):
+        raise NeedsList(sequence)
     if not isinstance(sequence, list):
         raise OperandError("expected a sequence of tensors")
     return sequence
 
 
+def _check_single(position: Tensor) -> None:
+    tn.require(dims.eq(position.size, 1), "expected one position, found shape {}", position.shape)
+
+
 def _place(position: Tensor, length: int, last: int) -> int:
     """A position from `-length` to `last`, counted from the front."""
-    tn.require(dims.eq(position.size, 1), "expected one position, found shape {}", position.shape)
+    _check_single(position)
     (place,) = position.ints()
-    if not -length <= place <= last:
-        raise OperandError(f"position {place} is out of range for a sequence of length {length}")
+    tn.require(-length <= place <= last, _OUT_OF_RANGE, place, length)
     return place + length if place < 0 else place
 
 
@@ -38,11 +47,19 @@ def sequence_construct(*tensors: Tensor) -> list[Tensor]:
 
 @op("SequenceLength", since=11)
 def sequence_length(sequence: Item) -> Tensor:
+    if isinstance(sequence, PackedSequence):
+        return sequence.length()
     return tn.constant(len(_elements(sequence)), INT64)
 
 
 @op("SequenceAt", since=11)
 def sequence_at(sequence: Item, position: Tensor) -> Tensor:
+    if isinstance(sequence, PackedSequence):
+        pack = sequence.readable()
+        _check_single(position)
+        place, length = position.as_size(), pack.count
+        tn.require(dims.all_of(dims.ge(place, -length), dims.lt(place, length)), _OUT_OF_RANGE, place, length)
+        return pack.element(dims.select(dims.lt(place, 0), place + length, place))
     elements = _elements(sequence)
     if position.known is None and len({x.shape for x in elements}) == 1:
         return tn.at(tn.stack(elements, 0), 0, position.as_size())  # one trace serves every position
@@ -50,7 +67,9 @@ def sequence_at(sequence: Item, position: Tensor) -> Tensor:
 
 
 @op("SequenceInsert", since=11)
-def sequence_insert(sequence: Item, tensor: Tensor, position: Tensor | None = None) -> list[Tensor]:
+def sequence_insert(sequence: Item, tensor: Tensor, position: Tensor | None = None) -> Item:
+    if isinstance(sequence, PackedSequence) and position is None:
+        return sequence.extended([tensor])
     elements = _elements(sequence)
     tn.same_dtype(tensor, *elements[:1])
     place = len(elements) if position is None else _place(position, len(elements), len(elements))
@@ -84,8 +103,11 @@ def _chunks(total: Size, chunk: int) -> list[Size]:
 @op("ConcatFromSequence", since=11)
 def concat_from_sequence(sequence: Item, *, axis: int, new_axis: int = 0) -> Tensor:
     choice("new_axis", new_axis, 0, 1)
-    if not _elements(sequence):
-        raise OperandError("the sequence is empty, so the result has no shape")
+    if isinstance(sequence, PackedSequence):
+        pack = sequence.readable()
+        tn.require(dims.gt(pack.count, 0), _EMPTY)
+        return pack.stack(axis) if new_axis else pack.concat(axis)
+    tn.require(len(_elements(sequence)) > 0, _EMPTY)
     return tn.stack(sequence, axis) if new_axis else tn.concat(sequence, axis, ignore_empty=True)
 
 
@@ -94,7 +116,9 @@ def sequence_map(sequence: Item, *others: Item, body: Body) -> tuple[list[Tensor
     if body.input_count != 1 + len(others):
         raise ModelError(f"its body has {body.input_count} inputs; expected {1 + len(others)}")
     count = len(_elements(sequence))
-    columns = [item if isinstance(item, list) else [item] * count for item in (sequence, *others)]
+    columns = [
+        [item] * count if isinstance(item, Tensor) else _elements(item) for item in (sequence, *others)
+    ]
     tn.agreed("the lengths of the sequences", *map(len, columns))
     rows = [body(*arguments) for arguments in zip(*columns)]
     return tuple([row[i] for row in rows] for i in range(body.output_count))

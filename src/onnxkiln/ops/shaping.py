@@ -177,6 +177,8 @@ def split_(
 def slice_(
     x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None = None, steps: Tensor | None = None
 ) -> Tensor:
+    if any(symbol.opaque for symbol in dims.symbols_of(starts.size, ends.size)):
+        starts, ends, steps = _of_fixed_length(x.rank, starts, ends, axes, steps)
     firsts = _lengths(starts)
     chosen = tn.normal_axes(range(len(firsts)) if axes is None else axes.ints(), x.rank)
     columns = (chosen, firsts, _lengths(ends), [1] * len(firsts) if steps is None else _lengths(steps))
@@ -185,6 +187,25 @@ def slice_(
     for axis, start, end, step in zip(*columns):
         x = tn.slice_axis(x, axis, start, end, step)
     return x
+
+
+def _of_fixed_length(
+    rank: int, starts: Tensor, ends: Tensor, axes: Tensor | None, steps: Tensor | None
+) -> list[Tensor]:
+    """A Slice's starts, ends and steps, where data decides how many there are. Usually there is one."""
+    given = [x for x in (axes, starts, ends, steps) if x is not None]
+    count = tn.agreed("the lengths of axes, starts, ends and steps", *(x.size for x in given))
+    if axes is None and isinstance(count, dims.Dim) and tn.assume(dims.eq(count, 1)):
+        count = 1
+    tn.require(dims.le(count, rank), "cannot slice {} axes of a tensor of rank {}", count, rank)
+
+    def fixed(x: Tensor | None, for_whole_axis: int) -> Tensor:
+        if axes is not None or isinstance(count, int):
+            return tn.full([count], for_whole_axis, INT64) if x is None else tn.reshape(x, [count])
+        rest = tn.full([rank], for_whole_axis, INT64)
+        return rest if x is None else tn.narrow(tn.concat([tn.cast(x, INT64), rest], 0), 0, 0, rank)
+
+    return [fixed(starts, 0), fixed(ends, 2**63 - 1), fixed(steps, 1)]
 
 
 @op("Pad", since=11)

@@ -14,6 +14,7 @@ from onnxkiln.dims import Dim, Size
 from onnxkiln.errors import ModelError, OnnxkilnError, OperandError
 from onnxkiln.ops.registry import Operator
 from onnxkiln.tensor import Item, Tensor
+from onnxkiln.tensor.packed import NeedsList, PackedSequence
 
 Function: TypeAlias = Callable[..., Any]
 Promise: TypeAlias = tuple[DType, list[Size | None]]
@@ -39,6 +40,9 @@ def _as_tuple(returned: Any) -> tuple[Any, ...]:
 
 
 def _traceable(function: Function, /, *inputs: Item, **attributes: Any) -> tuple[Tensor, ...]:
+    for item in inputs:
+        if isinstance(item, PackedSequence):
+            raise NeedsList(item)
     results = _as_tuple(_called(function, inputs, attributes))
     for result in results:
         if not isinstance(result, Tensor):

@@ -11,7 +11,7 @@ from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from onnxkiln.base.dtypes import Array
-from onnxkiln.base.items import leaves, mapped, shaped_like
+from onnxkiln.base.items import assembled, leaves, mapped
 from onnxkiln.base.specs import InputSpec, Specialisation, TensorSpec
 from onnxkiln.runtime.executable import Compiled, Deferred, Executable
 from onnxkiln.runtime.jit.library import Library, outcome
@@ -155,7 +155,7 @@ class _CompiledRun:
         if results is None and not self._further.made and self._shape_rule is not None:
             results = self._shape_rule.settle(arrays)
         if results is not None:
-            return results if self._is_flat else shaped_like(compiled.nesting, results)
+            return results if self._is_flat else assembled(compiled.nesting, results)
         if not self._further.made and _is_empty_batch(compiled.specs, inputs):
             return self._further.interpret(inputs)  # next to no work, and so not worth a compilation
         return self._further.dispatcher(compiled.specs, compiled.specialisation, optimistic=False)(inputs)

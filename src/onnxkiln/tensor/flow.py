@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from itertools import repeat
-from typing import NoReturn, TypeAlias
+from typing import NoReturn
 
 from onnxkiln import dims
 from onnxkiln.base import limits
@@ -16,13 +16,13 @@ from onnxkiln.errors import OperandError, UnsupportedError
 from onnxkiln.ir.control import Check, Guard, If, Loop
 from onnxkiln.ir.graph import Fact, Node, Region, Value
 from onnxkiln.tensor import symbolic, trace
+from onnxkiln.tensor.appending import MOST_UNROLLED, BranchedSequence, LoopResults, Step, trace_appending
 from onnxkiln.tensor.core import Tensor, carried, constant, scalar
+from onnxkiln.tensor.counting import counted_trips
+from onnxkiln.tensor.packed import PackedSequence, unrolling_as_needed
 from onnxkiln.tensor.shaping import full, reshape, stack
 from onnxkiln.tensor.trace import NeedsValue, Trace, require
 
-Step: TypeAlias = Callable[[Size, list[Item]], tuple[Tensor | None, Sequence[Item], Sequence[Tensor]]]
-
-_MOST_UNROLLED = 64
 _ITERATIONS: ContextVar[Shape] = ContextVar("iterations", default=())
 
 
@@ -53,11 +53,23 @@ def cond(
     if tracer is None or condition.known is not None:
         return list(then() if condition else otherwise())
     branches = [_branch(tracer, function) for function in (then, otherwise)]
+    working = [region for region, items in branches if items is not None]
     outcomes = [items for _, items in branches if items is not None]
+    sequences = {
+        position: BranchedSequence.of(tracer, working, options)
+        for position, options in enumerate(zip(*outcomes))
+        if any(isinstance(item, PackedSequence) for item in options)
+    }
+    for side, (region, items) in enumerate(zip(working, outcomes)):
+        for position, sequence in sequences.items():
+            items[position] = sequence.sides[side]
+        with tracer.region(region):
+            items[:] = mapped(_as_carried, items)
+        region.results = [x.held for x in leaves(items)]
     if not outcomes or any(_form(items) != _form(outcomes[0]) for items in outcomes):
         raise NeedsValue(condition.value)  # the branches differ in rank or in kind
-    for region, items in branches:
-        if items is None:
+    for region, _ in branches:
+        if region not in working:
             region.results = [full([0] * x.rank, 0, x.held.dtype).held for x in leaves(outcomes[0])]
     inner = {symbol for region, _ in branches for node in region.walk() for symbol in node.prim.defines}
     decider = symbolic.elements_of(condition.value)
@@ -77,7 +89,8 @@ def cond(
         for options in zip(*map(leaves, outcomes))
     ]
     node = tracer.record(If(tuple(fresh)), [condition.value], facts, [region for region, _ in branches])
-    return shaped_like(outcomes[0], _typed_like(node.outputs, leaves(outcomes[0])))
+    results = shaped_like(outcomes[0], _typed_like(node.outputs, leaves(outcomes[0])))
+    return [sequences[i].result(item) if i in sequences else item for i, item in enumerate(results)]
 
 
 def _as_carried(x: Tensor) -> Tensor:
@@ -93,9 +106,7 @@ def _branch(tracer: Trace, function: Callable[[], Sequence[Item]]) -> tuple[Regi
     """Trace a branch. One that cannot work is an error only if it is taken."""
     with tracer.region() as region:
         try:
-            items = mapped(_as_carried, list(function()))
-            region.results = [x.held for x in leaves(items)]
-            return region, items
+            return region, list(function())
         except OperandError as error:
             # An assumption may be to blame, so only a trace without any may report the error.
             prim = Guard(0) if tracer.optimistic else Check(0, error.args[0], ())
@@ -126,7 +137,8 @@ def loop(
     tracer = trace.current()
     if tracer is not None and limit != 0:
         try:
-            result = _traced_loop(tracer, limit, condition, list(states), step)
+            record = partial(_traced_loop, tracer, limit, condition)
+            result = trace_appending(tracer, list(states), step, record)
         except OperandError as error:
             if blanks is None:
                 raise
@@ -148,9 +160,9 @@ def _unrolled_loop(
     rows: list[Sequence[Tensor]] = []
     count = None if limit is None else int(limit)
     while len(rows) != count and condition:
-        if trace.current() is not None and len(rows) == _MOST_UNROLLED:
+        if trace.current() is not None and len(rows) == MOST_UNROLLED:
             raise UnsupportedError(
-                f"its state changes in rank or in sequence length over more than {_MOST_UNROLLED} iterations"
+                f"its state changes in rank or in sequence length over more than {MOST_UNROLLED} iterations"
             )
         with iteration(len(rows)):
             going, following, row = step(len(rows), states)
@@ -170,10 +182,16 @@ def _unrolled_loop(
 
 def _empty_stacks(states: list[Item], step: Step) -> list[Tensor]:
     """With no iteration to look at, tracing one tells the shapes of the rows."""
-    tracer = trace.current() or Trace()
-    with tracer.region():
-        params = (Tensor(Value(x.dtype, x.shape)) for x in leaves(states))
-        _, _, row = step(tracer.fresh().dim, shaped_like(states, params))
+
+    def traced_row(tracer: Trace) -> Sequence[Tensor]:
+        params = mapped(lambda x: Tensor(Value(x.dtype, x.shape)) if isinstance(x, Tensor) else x, states)
+        with tracer.region():
+            return step(tracer.fresh().dim, params)[2]
+
+    if (current := trace.current()) is not None:
+        row = traced_row(current)
+    else:
+        row = unrolling_as_needed(lambda unrolled: traced_row(Trace(unrolled=unrolled)))
     return [full([0, *(0 if _is_opaque(n) else n for n in x.shape)], 0, x.dtype) for x in row]
 
 
@@ -182,9 +200,12 @@ def _is_opaque(size: Size) -> bool:
 
 
 def _traced_loop(
-    tracer: Trace, limit: Size | None, condition: Tensor, states: list[Item], step: Step
-) -> tuple[list[Item], list[Tensor]] | None:
-    """None if the states change their form, or if the body cannot be traced for a symbolic counter."""
+    tracer: Trace, limit: Size | None, condition: Tensor, states: list[Item], step: Step, joined: int
+) -> LoopResults | None:
+    """None if the states change their form, or if the body cannot be traced for a symbolic counter.
+
+    The last `joined` of a step's tensors are joined along their first axis, and not stacked.
+    """
     first = [_as_carried(x) for x in leaves(states)]
     shapes = [list(x.shape) for x in first]
     counter, trips = tracer.fresh(high=None if limit is None else limit - 1), tracer.fresh(high=limit)
@@ -223,7 +244,7 @@ def _traced_loop(
     # Only now: joining or slicing may leave a state as it is at the first shapes, and not at later ones.
     moving = [i for i, x in enumerate(params) if not isinstance(x, Tensor) or x.held is not following[i].held]
     if len(moving) < len(states):
-        return _traced_without_constants(tracer, limit, condition, states, step, moving)
+        return _traced_without_constants(tracer, limit, condition, states, step, joined, moving)
 
     inner = {counter, trips, *fresh, *(symbol for node in body.walk() for symbol in node.prim.defines)}
 
@@ -233,20 +254,39 @@ def _traced_loop(
         fresh.append(tracer.fresh())
         return fresh[-1].dim
 
-    never_stops = all(x.known is not None and x.known for x in (condition, going))
-    count = limit if limit is not None and never_stops else trips.dim
+    count = counted_trips(condition.held, [x.held for x in first], body, inner)
+    if count is None:
+        never_stops = all(x.known is not None and x.known for x in (condition, going))
+        count = limit if limit is not None and never_stops else trips.dim
+    elif limit is not None:
+        count = dims.minimum(count, limit)
+    rows, plain = body.results[1 + len(first) :], len(row) - joined
+    ragged = tuple(i for i in range(plain, len(rows)) if inner & dims.symbols_of(rows[i].shape[0]))
     facts: list[Fact] = [(param.dtype, param.shape) for param in body.params]
-    facts += [(x.dtype, (count, *map(outer, x.shape))) for x in body.results[1 + len(first) :]]
+    facts += [
+        (x.dtype, tuple(map(outer, x.shape)) if i in ragged else (count, *map(outer, x.shape)))
+        for i, x in enumerate(rows)
+    ]
     inputs = [x.held for x in (condition, *first)]
-    node = tracer.record(Loop(tuple(fresh), counter, limit, trips), inputs, facts, [body])
-    results = _typed_like(node.outputs, [*first, *row])
-    outputs = map(_sharpened, results, _settled_shapes(body, first, count, inner), repeat(inner))
-    return shaped_like(states, outputs), list(outputs)
+    node = tracer.record(Loop(tuple(fresh), counter, limit, trips, ragged), inputs, facts, [body])
+    results, split = list(_typed_like(node.outputs, [*first, *row])), len(first) + plain
+    outputs = map(_sharpened, results[:split], _settled_shapes(body, first, count, inner), repeat(inner))
+    joins = [
+        x if i in ragged else reshape(x, [count * x.shape[1], *x.shape[2:]])
+        for i, x in enumerate(results[split:], plain)
+    ]
+    return shaped_like(states, outputs), [*outputs, *joins]
 
 
 def _traced_without_constants(
-    tracer: Trace, limit: Size | None, condition: Tensor, states: list[Item], step: Step, moving: list[int]
-) -> tuple[list[Item], list[Tensor]] | None:
+    tracer: Trace,
+    limit: Size | None,
+    condition: Tensor,
+    states: list[Item],
+    step: Step,
+    joined: int,
+    moving: list[int],
+) -> LoopResults | None:
     """A state that the body hands on unchanged is read from outside, and not copied in each iteration."""
 
     def among_all(some: Sequence[Item]) -> list[Item]:
@@ -257,7 +297,7 @@ def _traced_without_constants(
         going, following, row = step(counter, among_all(some))
         return going, [following[i] for i in moving], row
 
-    result = _traced_loop(tracer, limit, condition, [states[i] for i in moving], reduced)
+    result = _traced_loop(tracer, limit, condition, [states[i] for i in moving], reduced, joined)
     return result and (among_all(result[0]), result[1])
 
 

@@ -37,6 +37,10 @@ class Trace:
     optimistic: bool = False
     """Whether to assume the usual case, under a guard: equal lengths do not broadcast, axes are not empty."""
     origin: str = ""
+    unrolled: frozenset[str] = frozenset()
+    """The loops, by their origins, that must keep their sequences as lists."""
+    packing: set[str] = field(default_factory=set)
+    """The loops that have packed a sequence."""
     _scopes: list[tuple[Region, dict[Hashable, Node]]] = field(default_factory=list)
     _lazy: dict[Hashable, Value] = field(default_factory=dict)
     _serial: Iterator[int] = field(default_factory=itertools.count)
@@ -48,9 +52,9 @@ class Trace:
         return Trace(_serial=itertools.count(1 + max((int(name[1:]) for name in names), default=-1)))
 
     @contextmanager
-    def region(self) -> Iterator[Region]:
-        """Record into a new region, nested in the current one."""
-        region = Region()
+    def region(self, resumed: Region | None = None) -> Iterator[Region]:
+        """Record into a region nested in the current one: a new region, unless one is to be resumed."""
+        region = Region() if resumed is None else resumed
         self._scopes.append((region, {}))
         token = _TRACE.set(self)
         try:
@@ -58,6 +62,10 @@ class Trace:
         finally:
             _TRACE.reset(token)
             self._scopes.pop()
+
+    def adopt(self, region: Region) -> None:
+        """Append nodes that were recorded on trial, in a region of their own."""
+        self._scopes[-1][0].nodes.extend(region.nodes)
 
     def fresh(self, low: int | None = 0, high: Size | None = None) -> Symbol:
         """A symbol for a number that only a run can tell."""

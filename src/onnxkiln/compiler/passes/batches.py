@@ -104,6 +104,7 @@ class _Proof:
             deciding = places[:1] if node.regions else places
             self._insist(set(deciding) <= {_Whole.SHARED} and self._batch not in prim.symbols)
         if isinstance(prim, If | Loop):
+            self._insist(isinstance(prim, If) or not prim.ragged)
             return self._controlled(node, places[1:])
         is_empty = any(0 in x.shape for x in (*node.inputs, *node.outputs))  # which has no strides to follow
         if not prim.pure or _Whole.MIXED in places or (is_empty and isinstance(prim, Reshape)):

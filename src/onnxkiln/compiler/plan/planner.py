@@ -229,6 +229,7 @@ class _Planner:
     def _loop(self, node: Node, prim: Loop) -> list[Step]:
         (body,), going, counter = node.regions, self._fresh(), prim.counter.dim
         states, stacks = node.outputs[: len(body.params)], node.outputs[len(body.params) :]
+        ragged = [stacks[position] for position in prim.ragged]
         for param, state in zip(body.params, states):
             self._placement.assign(param, self._buffer(state))
 
@@ -238,14 +239,18 @@ class _Planner:
             results, copies = body.results[1:], []
             for result, output in zip(results, node.outputs):
                 buffer, offset = Buffer.to_hold(result), counter * result.size if output in stacks else 0
+                offset = output.size if output in ragged else offset
                 steps += self._fill(result, buffer)
                 copies.append(Copy(Pointer(self._buffer(output), offset), Pointer(buffer), result.size))
-            rows = _lengths(node, [x.shape[1:] for x in stacks], _shapes(results[len(states) :]))
+            latest = dict(zip(stacks, _shapes(results[len(states) :])))
+            totals = _lengths(node, _shapes(ragged), [(x.shape[0] + latest[x][0],) for x in ragged])
+            even = [x for x in stacks if x not in ragged]
+            rows = _lengths(node, [x.shape[1:] for x in even], [latest[x] for x in even])
             for symbol, length in rows.items():
                 same = dims.any_of(dims.eq(counter, 0), dims.eq(symbol.dim, length))
                 message = "a scan output changes a length from {} to {} between iterations"
                 steps.append(Verify(Check(same, message, (symbol.dim, length)), node.origin))
-            lengths = _lengths(node, _shapes(states), _shapes(results)) | rows
+            lengths = _lengths(node, _shapes(states), _shapes(results)) | rows | totals
             return [*steps, *copies, Assign(lengths | {going: condition, prim.trips: counter + 1})]
 
         iteration = self._inside(body, prim.defines, end)
