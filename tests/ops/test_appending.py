@@ -115,6 +115,22 @@ def test_a_nested_loop_appends_to_the_same_sequence(inner_trips):
     check_compiled_once(looping(body), [2, 20])
 
 
+def test_a_loop_appends_on_one_side_of_a_branch():
+    text = f"""a = Gather(x, zero) e = SequenceConstruct(a) many = Greater(n, two)
+        all = If(many) <else_branch = no () => (v) {{ v = Identity(e) }}, then_branch = yes () => (u) {{
+            u = Loop(n, go, e) <body = step (int64 i, bool c, s) => (d, t) {{
+                d = Identity(c) {RAGGED} {APPEND} }}> }}>
+        y = ConcatFromSequence<axis = 1>(all)"""
+    check_compiled_once(parsed("float[rows, 2, 3, 4] x, int64 n", "y", text), [1, 70])
+
+
+def test_two_sequences_grow_beside_a_state_and_a_scan_output():
+    text = f"""{EMPTY} f = SequenceEmpty<dtype = 7>() all, sum, counts, rows = Loop(n, go, e, zero, f) <
+        body = step (int64 i, bool c, s, h, p) => (d, t, g, q, whole) {{
+            d = Identity(c) {RAGGED} {APPEND} g = Add(h, i) q = SequenceInsert(p, g) }}>"""
+    check_compiled_once(parsed("float[k, 2, 3, 4] x, int64 n", "all, sum, counts, rows", text), [1, 70])
+
+
 def test_a_later_loop_reads_the_sequence():
     after = """count = SequenceLength(all)
         again, y = Loop(count, go, all) <body = read (int64 j, bool cj, sj) => (dj, tj, total) {
@@ -212,7 +228,13 @@ def test_an_embedding_bag_is_one_program(reduction):
     cases = [{"w": normal(9, 3), "indices": np.arange(200) * 7 % 9, "offsets": each} for each in offsets]
     proto = embedding_bag(reduction)
     check_compiled_once(proto, cases)
-    assert str(onnxkiln.infer_shapes(proto)["y"][0]) == "bags"
+    assert list(map(str, onnxkiln.infer_shapes(proto)["y"])) == ["bags", "3"]
+
+
+def test_a_slice_from_a_position_to_the_next_is_right_at_the_ends():
+    proto = parsed("float[k] x, int64[1] i", "y", "j = Add(i, at2) y = Slice(x, i, j)")
+    cases = [{"x": normal(4), "i": ints(i)} for i in (-9, -5, -3, -2, -1, 0, 3, 4, 2**63 - 1)]
+    check_compiled_once(proto, cases)
 
 
 def test_data_may_decide_how_many_axes_are_sliced():

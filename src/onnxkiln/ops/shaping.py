@@ -10,6 +10,7 @@ from onnxkiln.errors import ModelError, OperandError
 from onnxkiln.ops.reductions import distinct_axes, one_axis
 from onnxkiln.ops.registry import choice, op
 from onnxkiln.tensor import Item, Tensor
+from onnxkiln.tensor.counting import distance
 
 
 @op("Identity")
@@ -177,7 +178,8 @@ def split_(
 def slice_(
     x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None = None, steps: Tensor | None = None
 ) -> Tensor:
-    if any(symbol.opaque for symbol in dims.symbols_of(starts.size, ends.size)):
+    is_counted_by_data = any(symbol.opaque for symbol in dims.symbols_of(starts.size, ends.size))
+    if is_counted_by_data and starts.rank == ends.rank == 1:
         starts, ends, steps = _of_fixed_length(x.rank, starts, ends, axes, steps)
     firsts = _lengths(starts)
     chosen = tn.normal_axes(range(len(firsts)) if axes is None else axes.ints(), x.rank)
@@ -186,6 +188,8 @@ def slice_(
         raise OperandError(f"axes, starts, ends and steps differ in length: {list(map(len, columns))}")
     for axis, start, end, step in zip(*columns):
         x = tn.slice_axis(x, axis, start, end, step)
+        if step == 1 and (most := distance(starts.held, ends.held) or 0) > 0:
+            x = tn.reshape(x, [dims.minimum(n, most) if i == axis else n for i, n in enumerate(x.shape)])
     return x
 
 
@@ -198,12 +202,13 @@ def _of_fixed_length(
     if axes is None and isinstance(count, dims.Dim) and tn.assume(dims.eq(count, 1)):
         count = 1
     tn.require(dims.le(count, rank), "cannot slice {} axes of a tensor of rank {}", count, rank)
+    most = int(min(rank, dims.bounds(count)[1]))
 
     def fixed(x: Tensor | None, for_whole_axis: int) -> Tensor:
         if axes is not None or isinstance(count, int):
             return tn.full([count], for_whole_axis, INT64) if x is None else tn.reshape(x, [count])
-        rest = tn.full([rank], for_whole_axis, INT64)
-        return rest if x is None else tn.narrow(tn.concat([tn.cast(x, INT64), rest], 0), 0, 0, rank)
+        rest = tn.full([most], for_whole_axis, INT64)
+        return rest if x is None else tn.narrow(tn.concat([tn.cast(x, INT64), rest], 0), 0, 0, most)
 
     return [fixed(starts, 0), fixed(ends, 2**63 - 1), fixed(steps, 1)]
 

@@ -1,12 +1,14 @@
-"""Find the trip count of a `while` loop that counts, as exporters write `for i in range(n)`."""
+"""Recognise counting done on tensors, as exporters write `for i in range(n)` and `x[i : i + 1]`."""
 
 from collections.abc import Sequence, Set
+from itertools import permutations
 
 from onnxkiln import dims
 from onnxkiln.base.dtypes import INT64
 from onnxkiln.dims import Size, Symbol
 from onnxkiln.ir.elementwise import Map
 from onnxkiln.ir.graph import Region, Value
+from onnxkiln.ir.indexing import Reshape
 from onnxkiln.tensor.symbolic import elements_of
 
 _LARGEST_NUMBER = 1 << 40
@@ -31,6 +33,24 @@ def counted_trips(condition: Value, first: Sequence[Value], body: Region, inner:
                 return dims.maximum(bound - start, 0)
             return dims.select(starts, dims.maximum(bound - start, 1), 0)
     return None
+
+
+def distance(start: Value, end: Value) -> int | None:
+    """`end - start`, if each is one and the same number plus a constant."""
+    (base, low), (other, high) = _base_and_offset(start), _base_and_offset(end)
+    return high - low if base is other and base.dtype == INT64 and start.size == end.size == 1 else None
+
+
+def _base_and_offset(value: Value) -> tuple[Value, int]:
+    for term, step in permutations(_operands(_unshaped(value), "add") or (), 2):
+        if isinstance(number := _number(step), int):
+            return _unshaped(term), number
+    return _unshaped(value), 0
+
+
+def _unshaped(value: Value) -> Value:
+    node = value.node
+    return node.inputs[0] if node is not None and isinstance(node.prim, Reshape) else value
 
 
 def _operands(value: Value, op: str) -> tuple[Value, ...] | None:

@@ -116,7 +116,8 @@ def _compute(prim: Prim, inputs: tuple[Value, ...], known: list[Array]) -> Array
 
 
 def _elementwise(function: Callable[..., Size | None], known: list[Array]) -> Array:
-    return np.asarray(np.frompyfunc(function, len(known), 1)(*known), object)
+    with np.errstate(invalid="ignore"):  # proofs about sizes compare with NaN, which NumPy would report
+        return np.asarray(np.frompyfunc(function, len(known), 1)(*known), object)
 
 
 def _without_overflow(sizes: Array, dtype: DType) -> Array | None:

@@ -133,7 +133,8 @@ class Driver:
                 text = string(f"{origin.replace(_HOLE, '?')}: {text}")
                 with self._scope(f"if (KILN_RARELY(!{size(condition)}))"):
                     self._fill_numbers([size(detail) for detail in details])
-                    out.line(f"return kiln_fail(context, KILN_BAD_OPERAND, {text}, numbers);")
+                    numbers = "numbers" if details else "NULL"
+                    out.line(f"return kiln_fail(context, KILN_BAD_OPERAND, {text}, {numbers});")
             case Copy(target, source, count):
                 width = target.buffer.dtype.itemsize
                 if target.buffer.kind == "growing":
