@@ -45,7 +45,7 @@ elements. It may append in branches and in nested loops, and the elements may di
 Afterwards the sequence may be joined, counted, indexed, appended to or returned. A loop is unrolled, and
 so compiled for each trip count, if its body reads the elements of the sequence that it extends, if the
 elements differ in rank, or if the sequence meets SequenceErase, SequenceMap or an insertion at a position.
-Past 64 iterations such a loop runs in NumPy.
+Past 64 iterations such a loop runs in NumPy. Sequences of strings are never native.
 """
 
 EXPERIMENTAL = """\
