@@ -100,7 +100,7 @@ def row(domain: str, name: str, first: int) -> str:
 
 
 def microsoft() -> list[str]:
-    names = sorted(name for domain, name in registry.OPERATORS if domain == MICROSOFT)
+    names = sorted(name for domain, name in registry.all_operators() if domain == MICROSOFT)
     rows = [f"| {name} | {'host' if name in HOST else 'yes'} | {REFUSED.get(name, '')} |" for name in names]
     return [f"## {MICROSOFT}", "", OPTIMISED, "| Operator | Native | Refused |", "|---" * 3 + "|", *rows]
 

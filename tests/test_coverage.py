@@ -46,5 +46,10 @@ def test_a_schema_that_was_not_reviewed_is_refused_by_name(monkeypatch):
         onnxkiln.infer_shapes(model([node("Relu", "x")], {"x": normal(2)}, opset=14))
 
 
+def test_the_tables_of_schemas_and_of_operators_modules_are_current():
+    for path, text in runpy.run_path(str(ROOT / "scripts/tables.py"))["tables"]().items():
+        assert path.read_text() == text, "run scripts/tables.py"
+
+
 def test_the_page_of_operators_is_current():
     assert (ROOT / "docs/operators.md").read_text() == script.page(), "run scripts/operators.py"

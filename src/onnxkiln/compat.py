@@ -138,7 +138,7 @@ class OnnxInference:
         graph = self._source.graph
         computed = [name for node in graph.nodes for name in node.outputs if name]
         values = self._values(computed or self._output_names, given)
-        return {**graph.initializers, **given, **values}
+        return {**graph.initializer_arrays(), **given, **values}
 
     def _times(self, given: Mapping[str, Any]) -> list[dict[str, Any]]:
         graph, timer = self._source.graph, _Timer()

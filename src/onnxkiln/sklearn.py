@@ -279,7 +279,7 @@ def _labels(session: InferenceSession, label: Output) -> list[Any] | None:
     if node is None:
         return None
     if node.op_type in ("ArrayFeatureExtractor", "Gather") and node.inputs[0] in graph.initializers:
-        return list(graph.initializers[node.inputs[0]].ravel().tolist())
+        return list(np.ravel(graph.initializers[node.inputs[0]]).tolist())
     return class_labels(node)
 
 

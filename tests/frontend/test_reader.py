@@ -6,8 +6,7 @@ from onnx import helper, numpy_helper
 from support import ENGINES, ML, assert_same, check, graph, ints, model, node, normal
 
 from onnxkiln import InferenceSession, InputError, ModelError, OnnxkilnError, UnsupportedError
-from onnxkiln.frontend import reader
-from onnxkiln.frontend.source import Source, read_graph
+from onnxkiln.frontend.source import Source
 
 FEEDS, W = {"x": normal(3)}, normal(3, seed=1)
 
@@ -195,18 +194,13 @@ def test_a_session_from_the_cache_never_mixes_old_and_new_external_data(tmp_path
         cached.run(["w"], FEEDS)
 
 
-def test_external_data_that_changes_as_it_is_read_is_refused(tmp_path, monkeypatch):
-    path, read = save_with_external_data(tmp_path), reader.read
+def test_external_data_that_changes_between_hashing_and_reading_is_refused(tmp_path):
+    path = save_with_external_data(tmp_path)
     W.tofile(tmp_path / "w.bin")
-    monkeypatch.setattr(reader, "read", lambda *args: (read(*args), normal(4).tofile(tmp_path / "w.bin"))[0])
-    with pytest.raises(ModelError, match=r"w\.bin changed while it was read"):
-        InferenceSession(path, engine="numpy")
-
-
-def test_a_graph_alone_is_read_without_hashing_external_data(tmp_path, monkeypatch):
-    W.tofile(tmp_path / "w.bin")
-    monkeypatch.delattr(Source, "digests")
-    assert_same(read_graph(Source.of(save_with_external_data(tmp_path))).initializers["w"], W)
+    (source := Source.of(path)).digests(["w.bin"])
+    np.negative(W).tofile(tmp_path / "w.bin")
+    with pytest.raises(ModelError, match=r"w\.bin has changed"):
+        InferenceSession(source, engine="numpy")
 
 
 def save_with_external_default(folder, location, *, called):

@@ -1,6 +1,6 @@
 """Element types. They are NumPy dtypes throughout; this module names and classifies them."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any, TypeAlias, TypeVar
@@ -68,11 +68,18 @@ def _ml_dtypes() -> Any:
     return ml_dtypes
 
 
+def _is_from_ml_dtypes(dtype: object) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.type.__module__.startswith("ml_dtypes")
+
+
 class _Table(Mapping[_Key, _Entry]):
     """An entry for each type, made from its code, name and dtype. Those of ml_dtypes come when needed."""
 
-    def __init__(self, entry: Callable[[int, str, DType], tuple[_Key, _Entry]]) -> None:
-        self._entry = entry
+    def __init__(
+        self, entry: Callable[[int, str, DType], tuple[_Key, _Entry]], keys: Collection[_Key] | None = None
+    ) -> None:
+        """Without `keys`, the dtypes are the keys."""
+        self._entry, self._keys = entry, keys
         self._plain = self._entries(everything=False)
 
     def _entries(self, *, everything: bool) -> dict[_Key, _Entry]:
@@ -87,17 +94,22 @@ class _Table(Mapping[_Key, _Entry]):
         return self._entries(everything=True)
 
     def __getitem__(self, key: _Key) -> _Entry:
-        return self._plain[key] if key in self._plain else self._all[key]
+        if key in self._plain:
+            return self._plain[key]
+        if not (_is_from_ml_dtypes(key) if self._keys is None else key in self._keys):
+            raise KeyError(key)
+        return self._all[key]
 
     def __iter__(self) -> Iterator[_Key]:
-        return iter(self._all)
+        return iter(self._keys or self._all)
 
     def __len__(self) -> int:
         return len(_TYPES)
 
 
-BY_NAME = _Table(lambda code, name, dtype: (name, dtype))
-BY_CODE = _Table(lambda code, name, dtype: (code, dtype))
+BY_NAME = _Table(lambda code, name, dtype: (name, dtype), _TYPES)
+BY_CODE = _Table(lambda code, name, dtype: (code, dtype), range(1, len(_TYPES) + 1))
+CODES = _Table(lambda code, name, dtype: (dtype, code))
 NAMES = _Table(lambda code, name, dtype: (dtype, name))
 
 
@@ -134,6 +146,7 @@ def is_half(dtype: DType) -> bool:
     return is_float(dtype) and dtype.itemsize == 2
 
 
+@cache
 def bits(dtype: DType) -> int:
     """The width in a file. In memory, a type below a byte takes a whole one."""
     stem = NAMES[dtype].removeprefix("u").partition("e")[0]
@@ -150,10 +163,15 @@ def limits(dtype: DType) -> tuple[float, float]:
     if dtype == BOOL:
         return 0, 1
     if is_integer(dtype):
-        whole = _ml_dtypes().iinfo(dtype)
+        whole = (_ml_dtypes() if _is_from_ml_dtypes(dtype) else np).iinfo(dtype)
         return int(whole.min), int(whole.max)
-    real = _ml_dtypes().finfo(dtype)
+    real = float_info(dtype)
     return float(real.min), float(real.max)
+
+
+def float_info(dtype: DType) -> Any:
+    """As `np.finfo`, for any float type."""
+    return (_ml_dtypes() if _is_from_ml_dtypes(dtype) else np).finfo(dtype)
 
 
 @dataclass(frozen=True)

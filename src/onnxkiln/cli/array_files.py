@@ -40,7 +40,7 @@ def read(path: Path) -> Array | dict[str, Array]:
         raise InputError(f"{path} is empty")
     if path.suffix != ".pb":
         raise InputError(f"{path} is not a .npy, .npz or ONNX .pb file")
-    from onnxkiln.frontend.types import read_tensor  # importing onnx is slow
+    from onnxkiln.frontend.tensors import read_tensor  # slow to import
 
     return read_tensor(path)
 

@@ -107,7 +107,7 @@ class _Module:
 
     def _block(self, graph: Graph, scope: Scope, wishes: Mapping[str, str] | None = None) -> Lines:
         """Adds the graph's values to the scope. `wishes` are identifiers for some of its nodes' outputs."""
-        for name, array in graph.initializers.items():
+        for name, array in graph.initializer_arrays().items():
             scope[name] = self._names.new(name)
             self._globals.append(f"{scope[name]} = {self._array(array, scope[name])}")
         for node in graph.nodes:

@@ -20,7 +20,7 @@ def keywords(node: Node) -> Mapping[str, Any]:
     """The attributes as the model has them, and not as an operator has prepared them."""
     if node.operator is None or node.operator.prepare is dict or node.schema is None:
         return node.attributes
-    return {a.name: _Reader({}, None)._attribute(a) for a in node.schema._node.attribute}
+    return {a.name: _Reader({}, node.schema.files)._attribute(a) for a in node.schema._node.attribute}
 
 
 def node_for(

@@ -28,7 +28,7 @@ def register_op(
             "expected an operator's name, its domain and an opset: register_op('Op', domain='x')"
         )
     domain = "" if domain == "ai.onnx" else domain
-    if (domain, name) in registry.OPERATORS or (
+    if (domain, name) in registry.all_operators() or (
         domain in registry.REVIEWED_OPSETS and _in_onnx(domain, name)
     ):
         raise InputError(

@@ -1,25 +1,37 @@
 """External data, which must lie inside the model's folder."""
 
-from __future__ import annotations
-
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:  # a start from the cache finds the files without importing onnx
-    import onnx
+from onnxkiln.frontend.contents import BLOCK, Contents, File, Memory, has_spare_handles
 
 
-def contents(proto: onnx.TensorProto, model_path: Path, nbytes: int) -> bytes:
-    """A copy, so that a file that changes later cannot reach into a session."""
-    entries = {entry.key: entry.value for entry in proto.external_data}
-    path, offset = located(model_path, entries.get("location", "")), int(entries.get("offset") or 0)
-    if int(entries.get("length") or nbytes) != nbytes:
-        raise ValueError(f"its external data has {entries['length']} bytes, and its shape needs {nbytes}")
-    if not 0 <= offset <= path.stat().st_size - nbytes:
-        raise ValueError(f"{path} is too short to have {nbytes} bytes at offset {offset}")
-    with path.open("rb") as file:
-        file.seek(offset)
-        return file.read(nbytes)
+@dataclass(frozen=True, eq=False)
+class ModelFiles:
+    """Where a model's tensors have their data. Each file is opened once."""
+
+    path: Path | None
+    model: Contents | None = None
+    attached: Mapping[str, bytes] = field(default_factory=dict)
+    """The external files that came with the model, and not from its folder."""
+    hashed: bool = False
+    opened: dict[str, Contents] = field(default_factory=dict)
+    """The external files so far, by their locations."""
+
+    def can_open(self, location: str) -> bool:
+        return self.path is not None or location in self.attached
+
+    def open(self, location: str) -> Contents:
+        if location in self.opened:
+            return self.opened[location]
+        if location in self.attached:
+            return self.opened.setdefault(location, Memory(self.attached[location]))
+        if self.path is None:
+            raise ValueError("open the model by its path")
+        path = located(self.path, location)
+        hold = path.stat().st_size >= BLOCK and has_spare_handles()
+        return self.opened.setdefault(location, File(path, hashed=self.hashed, hold=hold))
 
 
 def located(model_path: Path, location: str) -> Path:

@@ -9,12 +9,12 @@ from collections import ChainMap, Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
-import onnx
 from google.protobuf.message import DecodeError
 
 from onnxkiln.base import limits
 from onnxkiln.errors import ModelError, UnsupportedError
 from onnxkiln.frontend import schemas
+from onnxkiln.frontend.messages import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
 from onnxkiln.frontend.protos import defined_in, domain_of, given_to, label_of, nodes_in, opsets_of, subgraphs
 from onnxkiln.ops import registry
 
@@ -23,9 +23,9 @@ _DEEPEST = 30
 """About what protobuf reads, so that functions allow no more than plain graphs do."""
 
 
-def inlined(model: onnx.ModelProto) -> tuple[onnx.GraphProto, dict[str, int]]:
+def inlined(model: ModelProto) -> tuple[GraphProto, dict[str, int]]:
     """A graph with no calls, and the opsets that the model and its functions import."""
-    functions: dict[_Key, onnx.FunctionProto] = {}
+    functions: dict[_Key, FunctionProto] = {}
     for function in model.functions:
         key = domain_of(function.domain), function.name, function.overload
         if functions.setdefault(key, function) != function:
@@ -36,7 +36,7 @@ def inlined(model: onnx.ModelProto) -> tuple[onnx.GraphProto, dict[str, int]]:
         for domain, version in opsets_of(function.opset_import).items():
             opsets[domain] = max(version, opsets.get(domain, version))
     opsets |= opsets_of(model.opset_import)
-    graph = onnx.GraphProto()
+    graph = GraphProto()
     try:
         for function in called:
             _check_opsets(function, opsets, functions)
@@ -47,11 +47,11 @@ def inlined(model: onnx.ModelProto) -> tuple[onnx.GraphProto, dict[str, int]]:
     return graph, opsets
 
 
-def _key(node: onnx.NodeProto) -> _Key:
+def _key(node: NodeProto) -> _Key:
     return domain_of(node.domain), node.op_type, node.overload
 
 
-def _called(graph: onnx.GraphProto, functions: Mapping[_Key, onnx.FunctionProto]) -> list[onnx.FunctionProto]:
+def _called(graph: GraphProto, functions: Mapping[_Key, FunctionProto]) -> list[FunctionProto]:
     """The functions that the graph comes to call, once it is known that they have an end."""
     bodies = {key: list(map(_key, nodes_in(function))) for key, function in functions.items()}
     try:
@@ -69,7 +69,7 @@ def _called(graph: onnx.GraphProto, functions: Mapping[_Key, onnx.FunctionProto]
 
 
 def _check_opsets(
-    function: onnx.FunctionProto, opsets: Mapping[str, int], functions: Mapping[_Key, object]
+    function: FunctionProto, opsets: Mapping[str, int], functions: Mapping[_Key, object]
 ) -> None:
     """A function may import other versions than the model, if its operators are the same in both."""
     own = opsets_of(function.opset_import)
@@ -99,7 +99,7 @@ class _Names:
 
 
 class _Inliner:
-    def __init__(self, graph: onnx.GraphProto, functions: Mapping[_Key, onnx.FunctionProto]) -> None:
+    def __init__(self, graph: GraphProto, functions: Mapping[_Key, FunctionProto]) -> None:
         nodes = list(nodes_in(graph))
         graphs = [graph, *(inner for node in nodes for inner in subgraphs(node))]
         # Names that are only read count too: one that nothing defines must stay undefined.
@@ -108,7 +108,7 @@ class _Inliner:
         self._nodes = _Names(node.name for node in nodes)
         self._functions = functions
 
-    def expand(self, graph: onnx.GraphProto, depth: int) -> None:
+    def expand(self, graph: GraphProto, depth: int) -> None:
         if depth > _DEEPEST:
             raise UnsupportedError(f"the model's functions nest its subgraphs more than {_DEEPEST} deep")
         waiting, done = list(reversed(graph.node)), []
@@ -123,7 +123,7 @@ class _Inliner:
         graph.ClearField("node")
         graph.node.extend(done)
 
-    def _body(self, call: onnx.NodeProto, function: onnx.FunctionProto) -> Iterator[onnx.NodeProto]:
+    def _body(self, call: NodeProto, function: FunctionProto) -> Iterator[NodeProto]:
         _check_call(call, function)
         wanted = [(formal, actual) for formal, actual in zip(function.output, call.output) if actual]
         results = dict(wanted)
@@ -132,7 +132,7 @@ class _Inliner:
             if name in scope:
                 raise ModelError(f"the function '{function.name}' defines the value '{name}' a second time")
             scope[name] = results.get(name) or self._values.fresh(name)
-        body = onnx.GraphProto(node=function.node)
+        body = GraphProto(node=function.node)
         schemas.fill(body.node, {a.name: a for a in (*function.attribute_proto, *call.attribute)})
         try:
             self._rename(body.node, ChainMap(scope))
@@ -143,9 +143,9 @@ class _Inliner:
                 f"the function '{function.name}' reads the value {error}, which nothing in it defines"
             ) from error
         yield from body.node
-        yield from (onnx.helper.make_node("Identity", [x], [y]) for x, y in copies)
+        yield from (NodeProto(op_type="Identity", input=[x], output=[y]) for x, y in copies)
 
-    def _rename(self, nodes: Sequence[onnx.NodeProto], scope: ChainMap[str, str]) -> None:
+    def _rename(self, nodes: Sequence[NodeProto], scope: ChainMap[str, str]) -> None:
         for node in nodes:
             node.name = self._nodes.fresh(node.name)
             node.input[:] = [scope[name] for name in node.input]
@@ -153,7 +153,7 @@ class _Inliner:
             for graph in subgraphs(node):
                 self._rename_graph(graph, scope)
 
-    def _rename_graph(self, graph: onnx.GraphProto, outer: ChainMap[str, str]) -> None:
+    def _rename_graph(self, graph: GraphProto, outer: ChainMap[str, str]) -> None:
         scope = outer.new_child({name: self._values.fresh(name) for name in defined_in(graph)})
         for named in given_to(graph) + list(graph.output):
             named.name = scope[named.name]
@@ -161,18 +161,18 @@ class _Inliner:
         self._rename(graph.node, scope)
 
 
-def _check_call(call: onnx.NodeProto, function: onnx.FunctionProto) -> None:
+def _check_call(call: NodeProto, function: FunctionProto) -> None:
     label = label_of(call)
     for kind, given, most in (("in", call.input, function.input), ("out", call.output, function.output)):
         if len(given) > len(most):
             raise ModelError(f"{label} has {len(given)} {kind}puts; expected at most {len(most)}")
     known = {*function.attribute, *(attribute.name for attribute in function.attribute_proto)}
     for attribute in (*call.attribute, *function.attribute_proto):
-        if attribute.type == onnx.AttributeProto.GRAPH:
+        if attribute.type == AttributeProto.GRAPH:
             raise UnsupportedError(f"{label} passes the graph '{attribute.name}' to a function")
         if attribute.name not in known and not _refers_to(function, attribute.name):
             raise ModelError(f"{label} has the attribute '{attribute.name}', which its function does not")
 
 
-def _refers_to(function: onnx.FunctionProto, name: str) -> bool:
+def _refers_to(function: FunctionProto, name: str) -> bool:
     return any(a.ref_attr_name == name for node in nodes_in(function) for a in node.attribute)

@@ -7,10 +7,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from onnxkiln.base.dtypes import Array, Port
 
 if TYPE_CHECKING:
     from onnxkiln.frontend.schemas import Schema
+    from onnxkiln.ir.constants import Stored
     from onnxkiln.ops.registry import Operator
 
 
@@ -36,8 +39,8 @@ class Node:
     @cached_property
     def reads(self) -> tuple[str, ...]:
         """Its inputs, and what its subgraphs take from the scopes around them."""
-        captured = (name for graph in self.subgraphs for name in graph.captures)
-        return tuple(dict.fromkeys(name for name in (*self.inputs, *captured) if name))
+        captured = [name for graph in self.subgraphs for name in graph.captures] if self.attributes else ()
+        return tuple(dict.fromkeys(filter(None, (*self.inputs, *captured))))
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +49,8 @@ class Graph:
     """Those that have no initializer."""
     outputs: tuple[Port, ...]
     nodes: tuple[Node, ...]
-    initializers: Mapping[str, Array]
+    initializers: Mapping[str, Array | Stored]
+    """Large ones may still be in their file, as may a Constant node's value. `np.asarray` reads them."""
     overridable: tuple[Port, ...] = ()
     """Inputs that have an initializer as their default."""
     opsets: Mapping[str, int] = field(default_factory=dict)
@@ -56,6 +60,9 @@ class Graph:
         """The values that this graph defines, without those of its subgraphs."""
         results = (name for node in self.nodes for name in node.outputs if name)
         return frozenset([*(port.name for port in self.inputs), *self.initializers, *results])
+
+    def initializer_arrays(self) -> dict[str, Array]:
+        return {name: np.asarray(constant) for name, constant in self.initializers.items()}
 
     def all_nodes(self) -> Iterator[Node]:
         """Those of subgraphs too."""

@@ -4,10 +4,38 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any
 
-import onnx
-from google.protobuf.message import Message
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError, Message
 
 from onnxkiln.errors import ModelError
+from onnxkiln.frontend.messages import (
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    OperatorSetIdProto,
+    TensorProto,
+    ValueInfoProto,
+)
+
+
+def has_foreign_text(model: bytes) -> bool:
+    """Whether any text in a valid model is not UTF-8. Parsing again is far quicker than looking at each."""
+    try:
+        _strict_model_class().FromString(model)
+    except (DecodeError, UnicodeDecodeError):
+        return True
+    return False
+
+
+@cache
+def _strict_model_class() -> type[Message]:
+    """`ModelProto` in the syntax proto3, whose parser checks text."""
+    file = descriptor_pb2.FileDescriptorProto.FromString(ModelProto.DESCRIPTOR.file.serialized_pb)
+    file.syntax = "proto3"
+    pool = descriptor_pool.DescriptorPool()
+    pool.AddSerializedFile(file.SerializeToString())
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName(ModelProto.DESCRIPTOR.full_name))
 
 
 def escape_foreign_text(message: Message) -> None:
@@ -42,7 +70,7 @@ def domain_of(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
-def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
     """Of several versions of one domain, the last counts, as in onnxruntime."""
     opsets = {domain_of(entry.domain): entry.version for entry in imports}
     for domain, version in opsets.items():
@@ -51,29 +79,29 @@ def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return opsets
 
 
-def label_of(node: onnx.NodeProto) -> str:
+def label_of(node: NodeProto) -> str:
     name = f"'{node.name}'" if node.name else f"for '{next(filter(None, node.output), '')}'"
     return f"node {name} ({node.op_type})"
 
 
-def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
+def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+    return (attribute.g for attribute in node.attribute[:] if attribute.HasField("g"))
 
 
-def nodes_in(owner: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.NodeProto]:
+def nodes_in(owner: GraphProto | FunctionProto) -> Iterator[NodeProto]:
     """Those of subgraphs too."""
-    for node in owner.node:
+    for node in owner.node[:]:
         yield node
-        for graph in subgraphs(node):
+        for graph in subgraphs(node) if node.attribute else ():
             yield from nodes_in(graph)
 
 
-def given_to(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto | onnx.TensorProto]:
+def given_to(graph: GraphProto) -> list[ValueInfoProto | TensorProto]:
     """What holds the name of each input and initializer."""
     return [*graph.input, *graph.initializer, *(tensor.values for tensor in graph.sparse_initializer)]
 
 
-def defined_in(graph: onnx.GraphProto) -> list[str]:
+def defined_in(graph: GraphProto) -> list[str]:
     """Each name once, without those of subgraphs."""
     results = (name for node in graph.node for name in node.output)
     return list(dict.fromkeys([*(value.name for value in given_to(graph)), *results]))

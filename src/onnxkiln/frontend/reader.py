@@ -2,27 +2,44 @@
 
 import graphlib
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 from google.protobuf.message import DecodeError
 
 from onnxkiln.base.dtypes import Array, Port, Type
 from onnxkiln.errors import ModelError, OnnxkilnError, UnsupportedError
-from onnxkiln.frontend import functions
+from onnxkiln.frontend import schema_table, schemas
+from onnxkiln.frontend.external import ModelFiles
 from onnxkiln.frontend.graph import Graph, Node
-from onnxkiln.frontend.protos import defined_in, domain_of, escape_foreign_text, label_of, nodes_in, opsets_of
+from onnxkiln.frontend.messages import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+)
+from onnxkiln.frontend.protos import (
+    defined_in,
+    domain_of,
+    escape_foreign_text,
+    has_foreign_text,
+    label_of,
+    nodes_in,
+    opsets_of,
+)
 from onnxkiln.frontend.schemas import Schema
-from onnxkiln.frontend.types import array_of, dense_array_of, port_of, type_of
+from onnxkiln.frontend.tensors import array_of, constant_of, dense_array_of
+from onnxkiln.frontend.types import port_of, type_of
+from onnxkiln.ir.constants import Stored
 from onnxkiln.ops import registry
 from onnxkiln.ort.options import Override
 
-_Attribute = onnx.AttributeProto
+_Attribute = AttributeProto
 _FIELDS = {
     _Attribute.FLOAT: "f",
     _Attribute.INT: "i",
@@ -35,7 +52,7 @@ _FIELDS = {
 }
 
 
-def parse(data: bytes, name: str) -> onnx.ModelProto:
+def parse(data: bytes, name: str) -> ModelProto:
     if data.startswith(b"version https://git-lfs"):
         raise ModelError(f"{name} is a Git LFS pointer, not the model; fetch it with `git lfs pull`")
     if data[4:8] == b"ORTM":
@@ -44,7 +61,7 @@ def parse(data: bytes, name: str) -> onnx.ModelProto:
             " open the .onnx file that it was converted from"
         )
     try:
-        model = onnx.ModelProto.FromString(data)
+        model = ModelProto.FromString(data)
     except DecodeError as error:
         if "MaxDepth" in str(error):
             raise ModelError(
@@ -53,11 +70,12 @@ def parse(data: bytes, name: str) -> onnx.ModelProto:
         raise ModelError(f"{name} is not an ONNX model, or is cut short: {error}") from error
     if not model.HasField("graph") or not model.ir_version:
         raise ModelError(f"{name} is not an ONNX model: it has no graph")
-    escape_foreign_text(model)
+    if has_foreign_text(data):
+        escape_foreign_text(model)
     return model
 
 
-def metadata(model: onnx.ModelProto) -> dict[str, Any]:
+def metadata(model: ModelProto) -> dict[str, Any]:
     """Under onnxruntime's names."""
     return {
         "producer_name": model.producer_name,
@@ -70,7 +88,7 @@ def metadata(model: onnx.ModelProto) -> dict[str, Any]:
     }
 
 
-def override_lengths(model: onnx.ModelProto, overrides: Sequence[Override]) -> None:
+def override_lengths(model: ModelProto, overrides: Sequence[Override]) -> None:
     for value in (*model.graph.input, *model.graph.output):
         for dim in value.type.tensor_type.shape.dim:
             labels = {"dim_param": dim.dim_param, "denotation": dim.denotation.lower()}
@@ -79,18 +97,18 @@ def override_lengths(model: onnx.ModelProto, overrides: Sequence[Override]) -> N
                 dim.dim_value = lengths[-1]
 
 
-def external_files(model: onnx.ModelProto) -> list[str]:
+def external_files(model: ModelProto) -> list[str]:
     """The files, relative to the model's folder, that hold its external data."""
     entries = (entry for tensor in external_tensors(model) for entry in tensor.external_data)
     return sorted({entry.value for entry in entries if entry.key == "location"})
 
 
-def external_tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
+def external_tensors(model: ModelProto) -> list[TensorProto]:
     tensors = [*_tensors(model.graph), *(t for function in model.functions for t in _tensors(function))]
-    return [tensor for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL]
+    return [tensor for tensor in tensors if tensor.data_location == TensorProto.EXTERNAL]
 
 
-def _tensors(owner: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.TensorProto]:
+def _tensors(owner: GraphProto | FunctionProto) -> Iterator[TensorProto]:
     sparse = list(getattr(owner, "sparse_initializer", ()))
     yield from getattr(owner, "initializer", ())
     defaults = getattr(owner, "attribute_proto", ())
@@ -102,21 +120,21 @@ def _tensors(owner: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.Tenso
     yield from (part for tensor in sparse for part in (tensor.values, tensor.indices))
 
 
-def read(model: onnx.ModelProto, model_path: Path | None) -> Graph:
+def read(model: ModelProto, files: ModelFiles | None) -> Graph:
     proto, opsets = model.graph, opsets_of(model.opset_import)
     if model.functions:
+        from onnxkiln.frontend import functions
+
         proto, opsets = functions.inlined(model)
-    newest = onnx.defs.onnx_opset_version()
-    if opsets.get("", 0) > newest:
-        raise UnsupportedError(f"the model uses opset {opsets['']}, and the installed onnx knows {newest}")
-    operators: dict[tuple[str, str], onnx.NodeProto] = {}
+    schemas.check_opset(opsets.get("", 0))
+    operators: dict[tuple[str, str], NodeProto] = {}
     for node in nodes_in(proto):
         operators.setdefault((domain_of(node.domain), node.op_type), node)
     if not model.opset_import:  # it is older than opsets are
         opsets = {"": 1} | opsets
     opsets = {domain: _newest_opset(domain) for domain, _ in [("", ""), *operators]} | opsets
     _check_supported(operators.values(), opsets)
-    graph = _Reader(opsets, model_path).graph(proto)
+    graph = _Reader(opsets, files).graph(proto)
     for name in graph.captures:
         reader = next((node.label for node in graph.nodes if name in node.reads), "the graph's output list")
         raise ModelError(f"{reader} reads the value '{name}', which nothing defines")
@@ -125,32 +143,31 @@ def read(model: onnx.ModelProto, model_path: Path | None) -> Graph:
 
 def _newest_opset(domain: str) -> int:
     """What onnxruntime takes for a domain that the model does not import."""
-    reviewed = registry.REVIEWED_OPSETS.get(domain, 1)
-    return reviewed if domain else min(reviewed, onnx.defs.onnx_opset_version())
+    return min(registry.REVIEWED_OPSETS.get(domain, 1), schema_table.newest_opsets().get(domain, 1))
 
 
 def _definition(
-    node: onnx.NodeProto, opsets: Mapping[str, int]
+    node: NodeProto, opsets: Mapping[str, int], files: ModelFiles | None = None
 ) -> tuple[registry.Operator | None, Schema | None] | None:
     """None if the operator is not supported."""
     domain = domain_of(node.domain)
     operator = registry.find(domain, node.op_type, opsets[domain])
     if operator is not None and operator.custom:
         return operator, None
-    schema = Schema.of(node, domain, opsets)
+    schema = Schema.of(node, domain, opsets, files)
     if schema is None:
         return None if operator is None or domain in registry.REVIEWED_OPSETS else (operator, None)
     return (operator, schema) if operator is not None or schema.has_body else None
 
 
-def _check_supported(nodes: Iterable[onnx.NodeProto], opsets: Mapping[str, int]) -> None:
+def _check_supported(nodes: Iterable[NodeProto], opsets: Mapping[str, int]) -> None:
     if missing := [node for node in nodes if _definition(node, opsets) is None]:
         error = _unsupported(missing, opsets)
         error.node = label_of(missing[0])
         raise error
 
 
-def _unsupported(nodes: Sequence[onnx.NodeProto], opsets: Mapping[str, int]) -> UnsupportedError:
+def _unsupported(nodes: Sequence[NodeProto], opsets: Mapping[str, int]) -> UnsupportedError:
     first, *others = ((node.op_type, domain_of(node.domain)) for node in nodes)
     name, domain = first
     message = (
@@ -166,7 +183,9 @@ def _unsupported(nodes: Sequence[onnx.NodeProto], opsets: Mapping[str, int]) -> 
 def function_body(node: Node, types: Sequence[Type | None], ranks: Sequence[int | None]) -> Graph:
     assert node.schema is not None
     function = node.schema.body(types, ranks)
-    reader = _Reader({**node.schema.opsets, **opsets_of(function.opset_import)}, None, node.label)
+    reader = _Reader(
+        {**node.schema.opsets, **opsets_of(function.opset_import)}, node.schema.files, node.label
+    )
     wanted = zip(function.output, node.outputs)
     return Graph(
         tuple(Port(name, None, None) for name in function.input),
@@ -179,15 +198,15 @@ def function_body(node: Node, types: Sequence[Type | None], ranks: Sequence[int 
 @dataclass(frozen=True)
 class _Reader:
     opsets: Mapping[str, int]
-    model_path: Path | None
+    files: ModelFiles | None
     label: str = ""
     """In a schema's function body, every node goes by the name of the user's node."""
-    scopes: tuple[Collection[str], ...] = ()
-    """The names that the graphs around this one define."""
+    scopes: tuple[GraphProto, ...] = ()
+    """The graphs around this one."""
 
-    def graph(self, proto: onnx.GraphProto) -> Graph:
-        initializers = {tensor.name: array_of(tensor, self.model_path) for tensor in proto.initializer}
-        initializers |= {t.values.name: dense_array_of(t, self.model_path) for t in proto.sparse_initializer}
+    def graph(self, proto: GraphProto) -> Graph:
+        initializers = {tensor.name: constant_of(tensor, self.files) for tensor in proto.initializer}
+        initializers |= {t.values.name: dense_array_of(t, self.files) for t in proto.sparse_initializer}
         ports = [port_of(value) for value in proto.input]
         for name, count in Counter(port.name for port in ports).items():
             if count > 1:
@@ -195,7 +214,7 @@ class _Reader:
         given = {*initializers, *(port.name for port in ports)}
         if "" in given:  # it would stand in for every omitted input
             raise ModelError(f"an input or initializer of the graph '{proto.name}' has no name")
-        inner = replace(self, scopes=(*self.scopes, set(defined_in(proto))))
+        inner = replace(self, scopes=(*self.scopes, proto))
         fixed = {name: initializers[name] for name in initializers.keys() - {port.name for port in ports}}
         nodes = _without_repeated_constants([inner.node(node) for node in proto.node], fixed)
         return Graph(
@@ -207,7 +226,7 @@ class _Reader:
             self.opsets,
         )
 
-    def node(self, proto: onnx.NodeProto) -> Node:
+    def node(self, proto: NodeProto) -> Node:
         label = self.label or label_of(proto)
         try:
             return self._resolved(proto, label)
@@ -215,25 +234,28 @@ class _Reader:
             error.node = error.node or label
             raise
 
-    def _resolved(self, proto: onnx.NodeProto, label: str) -> Node:
+    def _resolved(self, proto: NodeProto, label: str) -> Node:
         domain = domain_of(proto.domain)
-        if (definition := _definition(proto, self.opsets)) is None:
+        if (definition := _definition(proto, self.opsets, self.files)) is None:
             raise _unsupported([proto], self.opsets)
         operator, schema = definition
-        _check_attributes(proto.attribute)
+        given = proto.attribute[:]
+        _check_attributes(given)
         if schema is not None:
-            schema.check_node()
+            schema.check_node(given)
         # consumed_inputs was a hint about memory reuse, with no effect on results.
         value_of = self._attribute if operator is None or operator.prepare is dict else self._bulk_attribute
-        attributes = {a.name: value_of(a) for a in proto.attribute if a.name != "consumed_inputs"}
+        if (domain, proto.op_type) == ("", "Constant"):
+            value_of = self._constant_attribute
+        attributes = {a.name: value_of(a) for a in given if a.name != "consumed_inputs"}
         if operator is not None:
             attributes = dict(operator.checked(attributes))
-        outputs = list(proto.output)
+        outputs = proto.output[:]
         while outputs and not outputs[-1] and schema is not None and not schema.is_variadic:
             outputs.pop()
         return Node(
             label,
-            tuple(proto.input),
+            tuple(proto.input[:]),
             tuple(outputs),
             attributes,
             operator,
@@ -243,7 +265,10 @@ class _Reader:
             domain,
         )
 
-    def _bulk_attribute(self, proto: onnx.AttributeProto) -> Any:
+    def _constant_attribute(self, proto: AttributeProto) -> Any:
+        return constant_of(proto.t, self.files) if proto.type == _Attribute.TENSOR else self._attribute(proto)
+
+    def _bulk_attribute(self, proto: AttributeProto) -> Any:
         """Lists of numbers go straight to NumPy: as Python objects, millions of them would take seconds."""
         if proto.type == _Attribute.INTS:
             return np.asarray(proto.ints, np.int64)
@@ -251,19 +276,21 @@ class _Reader:
             return np.asarray(proto.floats, np.float32)
         return self._attribute(proto)
 
-    def _attribute(self, proto: onnx.AttributeProto) -> Any:
+    def _attribute(self, proto: AttributeProto) -> Any:
         try:
             match proto.type:
-                case _Attribute.INT | _Attribute.FLOAT | _Attribute.INTS | _Attribute.FLOATS:
-                    return onnx.helper.get_attribute_value(proto)
+                case _Attribute.INT | _Attribute.FLOAT:
+                    return getattr(proto, _FIELDS[proto.type])
+                case _Attribute.INTS | _Attribute.FLOATS:
+                    return getattr(proto, _FIELDS[proto.type])[:]
                 case _Attribute.STRING:
                     return proto.s.decode()
                 case _Attribute.STRINGS:
                     return list(map(cache(bytes.decode), proto.strings))  # equal texts share one object
                 case _Attribute.TENSOR:
-                    return array_of(proto.t, self.model_path)
+                    return array_of(proto.t, self.files)
                 case _Attribute.SPARSE_TENSOR:
-                    return dense_array_of(proto.sparse_tensor, self.model_path)
+                    return dense_array_of(proto.sparse_tensor, self.files)
                 case _Attribute.GRAPH:
                     return self.graph(proto.g)
                 case _Attribute.TYPE_PROTO:
@@ -274,7 +301,7 @@ class _Reader:
         raise UnsupportedError(f"the attribute '{proto.name}' has the unsupported type {kind}")
 
 
-def _check_attributes(attributes: Sequence[onnx.AttributeProto]) -> None:
+def _check_attributes(attributes: Sequence[AttributeProto]) -> None:
     """Protobuf reads a missing field as 0 or as empty, which would pass for the value."""
     seen = set()
     for attribute in attributes:
@@ -291,16 +318,17 @@ def _check_attributes(attributes: Sequence[onnx.AttributeProto]) -> None:
             )
 
 
-def _without_repeated_constants(nodes: list[Node], initializers: Mapping[str, Array]) -> list[Node]:
+def _without_repeated_constants(nodes: list[Node], initializers: Mapping[str, Array | Stored]) -> list[Node]:
     """Some exporters write a Constant again for each use. With another value, it is left to be refused."""
-    counts = Counter(name for node in nodes for name in node.outputs)
-    counts.update(initializers.keys())
+    counts = Counter([*initializers, *(name for node in nodes for name in node.outputs)])
+    if counts.total() == len(counts):
+        return nodes
     values, kept = dict(initializers), []
     for node in nodes:
         is_constant = (node.domain, node.op_type, len(node.outputs)) == ("", "Constant", 1)
         if is_constant and node.operator and len(node.attributes) == 1 and counts[node.outputs[0]] > 1:
             (name,), (value,) = node.outputs, node.operator([], node.attributes, 1)
-            if name in values and _contents(values[name]) == _contents(value.numpy()):
+            if name in values and _contents(np.asarray(values[name])) == _contents(value.numpy()):
                 continue
             values[name] = value.numpy()
         kept.append(node)
@@ -311,7 +339,7 @@ def _contents(array: Array) -> object:
     return array.dtype, array.shape, array.tolist() if array.dtype.hasobject else array.tobytes()
 
 
-def _in_order(nodes: list[Node], given: set[str], scopes: Sequence[Collection[str]]) -> tuple[Node, ...]:
+def _in_order(nodes: list[Node], given: set[str], scopes: Sequence[GraphProto]) -> tuple[Node, ...]:
     """Each node after those it reads from. ONNX asks for that order, but not every exporter keeps it."""
     producers: dict[str, int] = {}
     for position, node in enumerate(nodes):
@@ -322,9 +350,10 @@ def _in_order(nodes: list[Node], given: set[str], scopes: Sequence[Collection[st
     needs = {i: [producers[name] for name in node.reads if name in producers] for i, node in enumerate(nodes)}
     if all(source < position for position, sources in needs.items() for source in sources):
         return tuple(nodes)
+    outer = {name for scope in scopes for name in defined_in(scope)}
     for position, node in enumerate(nodes):
         for name in node.reads:
-            if producers.get(name, -1) >= position and any(name in scope for scope in scopes):
+            if producers.get(name, -1) >= position and name in outer:
                 raise ModelError(
                     f"{node.label} reads '{name}', which an outer graph and a later node both define"
                 )

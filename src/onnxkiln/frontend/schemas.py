@@ -1,22 +1,26 @@
 """What ONNX's schemas say about a node: which attributes and types it may have, and its function body."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-import onnx
-from onnx.defs import OpSchema
 
 from onnxkiln.base import dtypes
 from onnxkiln.base.dtypes import DType, SequenceType, Type
 from onnxkiln.errors import ModelError, OperandError, UnsupportedError
-from onnxkiln.frontend import experimental
+from onnxkiln.frontend import schema_table
+from onnxkiln.frontend.external import ModelFiles
+from onnxkiln.frontend.messages import AttributeProto, FunctionProto, GraphProto, NodeProto
+from onnxkiln.frontend.schema_table import Signature
 from onnxkiln.frontend.types import proto_of, type_of
 from onnxkiln.ops.registry import REVIEWED_OPSETS
 
-_OPTION = OpSchema.FormalParameterOption
+if TYPE_CHECKING:
+    from onnx.defs import OpSchema
 
 _FORERUNNERS = {
     ("", "LayerNormalization"): ("LayerNormalization", 17),
@@ -28,128 +32,143 @@ _FORERUNNERS = {
 """What onnxruntime runs in the default domain at any opset, and the standard operator that it became."""
 
 
-@dataclass(frozen=True)
-class _Formal:
-    name: str
-    variable: str | None
-    """Inputs with one type variable must have one type."""
-    allowed: frozenset[DType]
-    required: bool
-    takes_sequences: bool
-
-
 def exists(domain: str, name: str) -> bool:
+    import onnx
+
     return bool(onnx.defs.has(name, domain))
+
+
+def check_opset(opset: int) -> None:
+    if opset > schema_table.newest_opsets()[""]:
+        import onnx
+
+        if opset > (newest := onnx.defs.onnx_opset_version()):
+            raise UnsupportedError(f"the model uses opset {opset}, and the installed onnx knows {newest}")
 
 
 def version(domain: str, name: str, opset: int) -> int | None:
     """The opset that brought the operator's schema."""
-    found = _lookup(domain, name, opset)
-    return found and found[0].since_version
+    signature = _signature(domain, name, opset)
+    return None if signature is None else signature.since
+
+
+def _standard(domain: str, name: str, opset: int) -> tuple[str, str, int]:
+    name, since = _FORERUNNERS.get((domain, name), (name, opset))
+    return domain, name, max(opset, since)
 
 
 @cache
-def _lookup(domain: str, name: str, opset: int) -> tuple[OpSchema, list[_Formal]] | None:
-    name, since = _FORERUNNERS.get((domain, name), (name, opset))
+def _signature(domain: str, name: str, opset: int) -> Signature | None:
+    if domain not in schema_table.newest_opsets():
+        return None
+    if (signature := schema_table.find(*_standard(domain, name, opset))) is not None:
+        return signature
+    schema = _full_schema(domain, name, opset)
+    return None if schema is None else Signature.of(schema)
+
+
+@cache
+def _full_schema(domain: str, name: str, opset: int) -> OpSchema | None:
+    """From the installed onnx, for what the table does not hold."""
+    import onnx
+
+    from onnxkiln.frontend import experimental
+
+    domain, name, opset = _standard(domain, name, opset)
     try:
-        schema = onnx.defs.get_schema(name, max(opset, since), domain)
+        return onnx.defs.get_schema(name, opset, domain)
     except onnx.defs.SchemaError:
-        if domain or name not in experimental.SCHEMAS:
-            return None
-        schema = experimental.SCHEMAS[name]
-    formals = []
-    for formal in schema.inputs:
-        allowed = {dtype for dtype in dtypes.NAMES if dtypes.describe(dtype) in formal.types}
-        if dtypes.FLOAT32 in allowed:
-            allowed.add(dtypes.FLOAT64)
-        shared = formal.is_homogeneous and "(" not in formal.type_str
-        required = formal.option == _OPTION.Single
-        sequences = any("seq(" in kind for kind in formal.types)
-        formals.append(
-            _Formal(formal.name, formal.type_str if shared else None, frozenset(allowed), required, sequences)
-        )
-    return schema, formals
+        return None if domain else experimental.SCHEMAS.get(name)
 
 
 @dataclass(frozen=True)
 class Schema:
     """One node beside its operator's schema."""
 
-    _node: onnx.NodeProto
+    _node: NodeProto
     opsets: Mapping[str, int]
-    _schema: OpSchema
-    _formals: Sequence[_Formal]
+    files: ModelFiles | None
+    """Those of the tensors in the node's attributes."""
+    _signature: Signature
 
     @staticmethod
-    def of(node: onnx.NodeProto, domain: str, opsets: Mapping[str, int]) -> "Schema | None":
-        found = _lookup(domain, node.op_type, opsets[domain])
-        return found and Schema(node, opsets, *found)
+    def of(
+        node: NodeProto, domain: str, opsets: Mapping[str, int], files: ModelFiles | None
+    ) -> Schema | None:
+        signature = _signature(domain, node.op_type, opsets[domain])
+        return None if signature is None else Schema(node, opsets, files, signature)
 
     @property
     def name(self) -> str:
-        return str(self._schema.name)
+        return self._signature.name
 
     @property
     def has_body(self) -> bool:
-        return bool(self._schema.has_function or self._schema.has_context_dependent_function)  # type: ignore[attr-defined]
+        return self._signature.has_body
 
     @property
     def is_variadic(self) -> bool:
         """Whether the number of outputs has a meaning, so that unnamed ones count."""
-        return bool(self._schema.outputs[-1].option == _OPTION.Variadic)
+        return self._signature.is_variadic
 
-    def check_node(self) -> None:
-        node, schema = self._node, self._schema
-        if schema.since_version > REVIEWED_OPSETS.get(schema.domain, 0):
+    @property
+    def _schema(self) -> OpSchema:
+        domain = self._signature.domain
+        schema = _full_schema(domain, self._node.op_type, self.opsets[domain])
+        assert schema is not None
+        return schema
+
+    def check_node(self, attributes: Sequence[AttributeProto]) -> None:
+        node, signature = self._node, self._signature
+        if signature.since > REVIEWED_OPSETS.get(signature.domain, 0):
             raise UnsupportedError(
-                f"version {schema.since_version} of {schema.name} is newer than this onnxkiln;"
+                f"version {signature.since} of {signature.name} is newer than this onnxkiln;"
                 " upgrade onnxkiln, or export the model with an older opset"
             )
-        declared = schema.attributes
-        for attribute in node.attribute:
-            if attribute.name not in declared:
+        declared, given = signature.attributes, {a.name: a.type for a in attributes}
+        for name, kind in given.items():
+            if name not in declared:
                 known = ", ".join(sorted(declared)) or "none"
-                raise ModelError(
-                    f"it has the unknown attribute '{attribute.name}'; {schema.name} has: {known}"
-                )
-            expected: Any = declared[attribute.name].type
-            if attribute.type != expected.value:
-                found = onnx.AttributeProto.AttributeType.Name(attribute.type)
-                raise ModelError(f"the attribute '{attribute.name}' is {found}; expected {expected.name}")
-        given = {attribute.name for attribute in node.attribute}
-        for name, declaration in declared.items():
-            if declaration.required and name not in given:
+                raise ModelError(f"it has the unknown attribute '{name}'; {signature.name} has: {known}")
+            if (found := AttributeProto.AttributeType.Name(kind)) != declared[name]:
+                raise ModelError(f"the attribute '{name}' is {found}; expected {declared[name]}")
+        for name in signature.required_attributes:
+            if name not in given:
                 raise ModelError(f"the attribute '{name}' is missing")
-        for kind, count, least, most in (
-            ("inputs", len(node.input), schema.min_input, schema.max_input),
-            ("outputs", len(node.output), schema.min_output, schema.max_output),
+        inputs = node.input[:]
+        for side, count, (least, most) in (
+            ("inputs", len(inputs), signature.input_counts),
+            ("outputs", len(node.output), signature.output_counts),
         ):
             if not least <= count <= most:
                 limit = f"at least {least}" if count < least else f"at most {most}"
-                raise ModelError(f"it has {count} {kind}; expected {limit}")
-        for name, formal in zip(node.input, self._formals):
-            if formal.required and not name:
+                raise ModelError(f"it has {count} {side}; expected {limit}")
+        for name, formal in zip(inputs, signature.inputs):
+            if not name and formal.required:
                 raise ModelError(f"the input '{formal.name}' is missing")
 
     def check_types(self, types: Sequence[Type | None]) -> None:
         """Check the tensors among the inputs. float64 is allowed wherever float32 is."""
-        bound: dict[str, DType] = {}
+        if (key := tuple(types)) in self._signature.accepted:
+            return
+        formals, bound = self._signature.inputs, dict[str, DType]()
         for position, kind in enumerate(types):
-            formal = self._formals[min(position, len(self._formals) - 1)]
+            formal = formals[min(position, len(formals) - 1)]
             if isinstance(kind, SequenceType) and not formal.takes_sequences:
                 raise OperandError(f"the input '{self._node.input[position]}' is {kind}; expected a tensor")
             if isinstance(kind, np.dtype) and kind != dtypes.BOXED:
-                expected = {bound.get(formal.variable or "", kind)} & formal.allowed
-                if kind not in expected:
-                    names = sorted(dtypes.NAMES[dtype] for dtype in expected or formal.allowed)
+                expected = bound.get(formal.variable or "", kind)
+                if kind != expected or not formal.allows(kind):
+                    names = [dtypes.NAMES[expected]] if formal.allows(expected) else formal.type_names()
                     raise OperandError(
                         f"the input '{self._node.input[position]}' is {dtypes.describe(kind)};"
                         f" expected {' or '.join(names) or 'no tensor'}"
                     )
                 if formal.variable:
                     bound[formal.variable] = kind
+        self._signature.accepted.add(key)
 
-    def body(self, types: Sequence[Type | None], ranks: Sequence[int | None]) -> onnx.FunctionProto:
+    def body(self, types: Sequence[Type | None], ranks: Sequence[int | None]) -> FunctionProto:
         """The function that defines the operator, with the node's attributes filled in."""
         schema, opset = self._schema, self.opsets[self._schema.domain]
         dependent = schema.context_dependent_function_opset_versions  # type: ignore[attr-defined]
@@ -161,7 +180,7 @@ class Schema:
             text = schema.get_context_dependent_function_with_opset_version(version, node, protos)  # type: ignore[attr-defined]
         else:
             text = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
-        function = onnx.FunctionProto.FromString(text)
+        function = FunctionProto.FromString(text)
         if not function.node:
             raise UnsupportedError("its schema has no function body for these inputs")
         values = {name: a.default_value for name, a in schema.attributes.items() if a.default_value.type}
@@ -188,17 +207,21 @@ class Schema:
         formal = self._schema.outputs[min(position, len(self._schema.outputs) - 1)]
         if len(formal.types) == 1:
             return dtypes.parse(*formal.types)
-        alike = (name for name, f in zip(self._node.input, self._formals) if f.variable == formal.type_str)
+        alike = (
+            name for name, f in zip(self._node.input, self._signature.inputs) if f.variable == formal.type_str
+        )
         return types.get(next(alike, ""))
 
-    def _inferred(self, types: Mapping[str, Type | None]) -> onnx.GraphProto:
+    def _inferred(self, types: Mapping[str, Type | None]) -> GraphProto:
+        import onnx
+
         opsets = [onnx.helper.make_opsetid(*pair) for pair in self.opsets.items()]
         inputs = [onnx.helper.make_value_info(name, proto_of(kind)) for name, kind in types.items()]
         graph = onnx.helper.make_graph([self._node], "node", inputs, [])
         return onnx.shape_inference.infer_shapes(onnx.helper.make_model(graph, opset_imports=opsets)).graph
 
 
-def fill(nodes: Sequence[onnx.NodeProto], values: Mapping[str, onnx.AttributeProto]) -> None:
+def fill(nodes: Sequence[NodeProto], values: Mapping[str, AttributeProto]) -> None:
     """Resolve references to a function's attributes. One that has no value leaves the attribute out."""
     for node in nodes:
         for attribute in list(node.attribute):

@@ -2,14 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
-import io
-import mmap
 import os
 import stat
-import weakref
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +12,9 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
 
 from onnxkiln.base.dtypes import Array
 from onnxkiln.errors import InputError, ModelError
-from onnxkiln.frontend import external, pytorch
+from onnxkiln.frontend import pytorch
+from onnxkiln.frontend.contents import File, Memory
+from onnxkiln.frontend.external import ModelFiles
 from onnxkiln.ort.options import Override
 
 if TYPE_CHECKING:
@@ -32,25 +29,9 @@ Audience: TypeAlias = Literal["process", "owner", "anyone"]
 _HELD_BYTES = 1 << 22
 
 
-class _File:
-    """A large model's file. It is held open and not in memory, so that it may be deleted meanwhile."""
-
-    def __init__(self, path: Path) -> None:
-        self._path, self._file = path, path.open("rb", buffering=0)
-        weakref.finalize(self, self._file.close)
-        self.digest = hashlib.file_digest(self._file, "sha256").digest()
-
-    def read(self) -> bytes:
-        # A mapping leaves the file's position alone, which forked processes share.
-        with suppress(ValueError), mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) as view:
-            if hashlib.sha256(data := view[:]).digest() == self.digest:
-                return data
-        raise ModelError(f"the file {self._path} has changed since the session began; open the model again")
-
-
 @dataclass(frozen=True)
 class Source:
-    _held: bytes | _File
+    _held: bytes | File
     path: Path | None = None
     overrides: tuple[Override, ...] = ()
     attached: Mapping[str, bytes] | None = field(default=None, repr=False)
@@ -60,7 +41,10 @@ class Source:
     """The digests of the external files, from when they or a library made from them were first read."""
 
     @staticmethod
-    def of(model: Model, example_inputs: Any = None, dynamic_shapes: Any = None) -> Source:
+    def of(
+        model: Model, example_inputs: Any = None, dynamic_shapes: Any = None, *, hashed: bool = True
+    ) -> Source:
+        """Only a source that is `hashed` has a digest, and so a place in the cache."""
         if isinstance(model, Source):
             return model
         path = Path(model).absolute() if isinstance(model, str | os.PathLike) else None
@@ -73,7 +57,8 @@ class Source:
             return Source(bytes(model))
         if path is not None:
             try:
-                held = _File(path) if path.stat().st_size > _HELD_BYTES else path.read_bytes()
+                is_large = path.stat().st_size > _HELD_BYTES
+                held = File(path, hashed=hashed, hold=True) if is_large else path.read_bytes()
                 return Source(held, path, _file_audience=_audience_of(path))
             except OSError as error:
                 raise ModelError(f"cannot read the model {model}: {error.strerror}") from error
@@ -87,7 +72,7 @@ class Source:
         """With other contents for some initializers, and for some external files."""
         from onnxkiln.frontend import weights
 
-        model = self._parsed()
+        model = self._parsed(self.data)
         attached = {**(self.attached or {}), **weights.by_location(model, files)}
         attached |= weights.detach_replacements(model, initializers)
         return Source(model.SerializeToString(), self.path, self.overrides, attached)
@@ -96,7 +81,7 @@ class Source:
         """The lengths that onnxruntime's own `SessionOptions` fix for this model."""
         from onnxkiln.frontend.foreign_options import overrides_in
 
-        return overrides_in(foreign_options, self._parsed())
+        return overrides_in(foreign_options, self._outline())
 
     @cached_property
     def audience(self) -> Audience:
@@ -109,12 +94,11 @@ class Source:
 
     @property
     def data(self) -> bytes:
-        return self._held if isinstance(self._held, bytes) else self._held.read()
+        return self._held if isinstance(self._held, bytes) else self._held.whole()
 
     @cached_property
     def digest(self) -> bytes:
-        digest = hashlib.sha256(self._held).digest() if isinstance(self._held, bytes) else self._held.digest
-        return digest + repr(self.overrides).encode()
+        return self._model.digest + repr(self.overrides).encode()
 
     @property
     def folder(self) -> Path | None:
@@ -129,39 +113,26 @@ class Source:
         return self._contents[1]
 
     def digests(self, names: Iterable[str]) -> dict[str, str]:
-        digests = {}
-        for name in names if self.folder or self.attached else ():
-            with self._open(name) as file:
-                digests[name] = hashlib.file_digest(file, "sha256").hexdigest()
-        return digests
+        return {name: self._open(name).digest.hex() for name in names if self.folder or self.attached}
 
     def external_data(self) -> dict[str, bytes]:
         """Each file's contents, once the graph has been read or a library loaded."""
-        contents = {}
-        for name in self.pinned:
-            with self._open(name) as file:
-                contents[name] = file.read()
-        self._pin({name: hashlib.sha256(data).hexdigest() for name, data in contents.items()})
-        return contents
+        self._pin(self.digests(self.pinned))
+        return {name: self._open(name).whole() for name in self.pinned}
 
-    def _open(self, name: str) -> io.BufferedReader | io.BytesIO:
-        if self.attached and name in self.attached:
-            return io.BytesIO(self.attached[name])
-        if self.folder is None:
-            raise ModelError(f"the model has external data in {name}; open the model by its path")
+    @cached_property
+    def _model(self) -> File | Memory:
+        return Memory(self._held) if isinstance(self._held, bytes) else self._held
+
+    @cached_property
+    def _files(self) -> ModelFiles:
+        return ModelFiles(self.path, self._model, self.attached or {}, hashed=True)
+
+    def _open(self, name: str) -> File | Memory:
         try:
-            return external.located(self.path or Path(), name).open("rb")
+            return self._files.open(name)
         except (OSError, ValueError) as error:
             raise ModelError(f"cannot read the model's external data {name}: {error}") from error
-
-    def _stamps(self, names: Iterable[str]) -> dict[str, tuple[int, ...]]:
-        """What changes when a file is written to. The reader reports those that are missing."""
-        stamps: dict[str, tuple[int, ...]] = {}
-        for name in names if self.folder else ():
-            with suppress(OSError, ValueError):
-                status = external.located(self.path or Path(), name).stat()
-                stamps[name] = status.st_ino, status.st_size, status.st_mtime_ns
-        return stamps
 
     def _pin(self, digests: Mapping[str, str]) -> None:
         for name, digest in digests.items():
@@ -170,24 +141,26 @@ class Source:
 
     @cached_property
     def _contents(self) -> tuple[Graph, dict[str, Any]]:
-        from onnxkiln.frontend import reader, weights
-
-        model = self._parsed()
-        names = reader.external_files(model)
-        stamps = self._stamps(names)
-        weights.embed(model, self.attached or {})
-        graph = reader.read(model, self.path)
-        digests = self.digests(names)
-        # Else the cache would keep the old weights under the digest of the new.
-        for name, _ in stamps.items() ^ self._stamps(names).items():
-            raise ModelError(f"the file {name} changed while it was read; open the model again")
-        self._pin(digests)
-        return graph, reader.metadata(model)
-
-    def _parsed(self) -> Any:
         from onnxkiln.frontend import reader
 
-        model = reader.parse(self.data, str(self.path or "the data given"))
+        model = self._outline()
+        graph = reader.read(model, self._files)
+        unread = reader.external_files(model) if model.functions else []  # a function may never be called
+        self._pin(self.digests([*self._files.opened, *unread]))
+        return graph, reader.metadata(model)
+
+    def _outline(self) -> Any:
+        """The parsed model. If it is large, the data of its large tensors stays where it is."""
+        if self._model.size <= _HELD_BYTES:
+            return self._parsed(self.data)
+        from onnxkiln.frontend import wire
+
+        return self._parsed(wire.without_large_data(self._model))
+
+    def _parsed(self, data: bytes) -> Any:
+        from onnxkiln.frontend import reader
+
+        model = reader.parse(data, str(self.path or "the data given"))
         reader.override_lengths(model, self.overrides)
         return model
 
@@ -205,7 +178,7 @@ def _audience_of(path: Path) -> Audience:
 
 
 def read_graph(model: Model) -> Graph:
-    """`Source.of(model).graph` for callers that need no cache key: it copies less, and hashes less."""
+    """`Source.of(model).graph` for callers that need no cache key: it hashes no file."""
     from onnxkiln.frontend import reader
 
     if isinstance(model, Source) and (model.pinned or model.attached or "_contents" in vars(model)):
@@ -213,7 +186,5 @@ def read_graph(model: Model) -> Graph:
     proto: Any = model
     if type(model).__name__ == "ModelProto" and proto.ir_version and proto.HasField("graph"):
         return reader.read(proto, None)
-    source = Source.of(model)
-    proto, path = source._parsed(), source.path
-    del source  # the file's bytes go before the arrays come
-    return reader.read(proto, path)
+    source = Source.of(model, hashed=False)
+    return reader.read(source._outline(), ModelFiles(source.path, source._model))

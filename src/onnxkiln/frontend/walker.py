@@ -1,8 +1,7 @@
 """Walk a graph, calling each node's operator. Under a trace the same walk records primitives."""
 
 from collections import ChainMap
-from collections.abc import Iterator, MutableMapping, Sequence
-from contextlib import contextmanager
+from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -27,13 +26,32 @@ class Walker:
         scope = local if outer is None else ChainMap(local, outer)
         self.enter(graph, local)
         stopping.check()  # a loop's body may have no node
-        for node, finished in zip(graph.nodes, graph.last_uses):
-            stopping.check()
-            with _blamed_on(node):
-                local.update((name, item) for name, item in zip(node.outputs, self.step(node, scope)) if name)
-            for name in finished:
-                del local[name]
+        tracer = trace.current() or trace.Trace()
+        outer_origin = tracer.origin
+        try:
+            for node, finished in zip(graph.nodes, graph.last_uses):
+                stopping.check()
+                tracer.origin = node.label
+                local.update(zip(node.outputs, self._blamed_step(node, scope)))
+                local[""] = None  # an omitted output has this name too
+                for name in finished:
+                    del local[name]
+        finally:
+            tracer.origin = outer_origin
         return [scope[port.name] for port in graph.outputs]
+
+    def _blamed_step(self, node: Node, scope: Scope) -> Sequence[Item]:
+        try:
+            return self.step(node, scope)
+        except OnnxkilnError as error:
+            error.node = error.node or node.label
+            raise
+        except (MemoryError, ZeroDivisionError) as error:  # only lengths are divided as Python's numbers
+            too_large = f"its result does not fit in memory: {error}"
+            is_memory = isinstance(error, MemoryError)
+            failure = OperandError(too_large if is_memory else "it divides by a length of 0")
+            failure.node = node.label
+            raise failure from error
 
     def run_on(self, graph: Graph, arrays: Sequence[Item]) -> list[Item]:
         return self.run(graph, mapped(tn.constant, list(arrays)))
@@ -80,24 +98,6 @@ class _Body:
 
     def __call__(self, *inputs: Item) -> list[Item]:
         return self.walker.run(self.graph, inputs, self.scope)
-
-
-@contextmanager
-def _blamed_on(node: Node) -> Iterator[None]:
-    tracer = trace.current() or trace.Trace()
-    outer, tracer.origin = tracer.origin, node.label
-    try:
-        yield
-    except OnnxkilnError as error:
-        error.node = error.node or node.label
-        raise
-    except (MemoryError, ZeroDivisionError) as error:  # only lengths are divided as Python's numbers
-        too_large = f"its result does not fit in memory: {error}"
-        failure = OperandError(too_large if isinstance(error, MemoryError) else "it divides by a length of 0")
-        failure.node = node.label
-        raise failure from error
-    finally:
-        tracer.origin = outer
 
 
 def type_of(item: Item) -> Type | None:

@@ -1,15 +1,13 @@
 """Weights that come from memory, in place of a model's own or of its external files."""
 
 import hashlib
-import math
 from collections.abc import Iterator, Mapping
 from os.path import normpath
 
 import onnx
 
-from onnxkiln.base import dtypes
 from onnxkiln.base.dtypes import Array
-from onnxkiln.errors import InputError, ModelError
+from onnxkiln.errors import InputError
 from onnxkiln.frontend import reader
 from onnxkiln.frontend.protos import nodes_in, subgraphs
 from onnxkiln.frontend.types import element_type
@@ -53,21 +51,3 @@ def by_location(model: onnx.ModelProto, files: Mapping[str, bytes]) -> dict[str,
             f"sess_options has the file {name!r}, but the model's external files are {locations}"
         )
     return {location: given[normpath(location)] for location in locations if normpath(location) in given}
-
-
-def embed(model: onnx.ModelProto, files: Mapping[str, bytes]) -> None:
-    """Move what these external files hold into the model's tensors."""
-    for tensor in reader.external_tensors(model) if files else ():
-        entries = {entry.key: entry.value for entry in tensor.external_data}
-        if (data := files.get(entries.get("location", ""))) is None:
-            continue
-        nbytes = (math.prod(tensor.dims) * dtypes.bits(element_type(tensor.data_type)) + 7) // 8
-        offset, length = entries.get("offset") or "0", entries.get("length") or str(nbytes)
-        if not offset.isdecimal() or length != str(nbytes) or int(offset) + nbytes > len(data):
-            raise ModelError(
-                f"cannot read the tensor '{tensor.name}' of {nbytes} bytes: it is given {length} bytes"
-                f" at offset {offset} of {entries['location']}, which has {len(data)}"
-            )
-        tensor.raw_data = data[int(offset) : int(offset) + nbytes]
-        tensor.ClearField("data_location")
-        tensor.ClearField("external_data")

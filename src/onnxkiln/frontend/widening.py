@@ -59,7 +59,7 @@ class Widener:
             graph,
             outputs=tuple(map(_wide_port, graph.outputs)),
             nodes=tuple(map(self._node, graph.nodes)),
-            initializers={name: wide(array) for name, array in graph.initializers.items()},
+            initializers={name: wide(np.asarray(array)) for name, array in graph.initializers.items()},
         )
 
     def _node(self, node: Node) -> Node:

@@ -19,6 +19,7 @@ from onnxkiln.frontend.graph import Graph
 from onnxkiln.inference import InputShapes, Sizes
 from onnxkiln.inference.facts import infer, with_overrides
 from onnxkiln.inference.flops import flops_by_node, total
+from onnxkiln.ir.constants import Stored
 from onnxkiln.runtime.plan import plan_execution
 
 
@@ -58,7 +59,7 @@ def _held_bytes(holder: object) -> int:
         case Graph():
             attributes = (value for node in holder.nodes for value in node.attributes.values())
             return sum(map(_held_bytes, (*holder.initializers.values(), *attributes)))
-        case np.ndarray() if not holder.dtype.hasobject:
+        case np.ndarray() | Stored() if not holder.dtype.hasobject:
             return holder.nbytes
         case [float(), *_] if isinstance(holder, Sequence):
             return len(holder) * dtypes.FLOAT32.itemsize

@@ -1,12 +1,48 @@
 """Lazy constants: large ones that are known by their recipe, and computed only when someone needs them."""
 
+import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnxkiln.base.dtypes import Array
-from onnxkiln.ir.graph import Value
+from onnxkiln.base.dtypes import Array, DType
+from onnxkiln.ir.graph import Fact, Prim, Value
+
+
+@dataclass(frozen=True)
+class Stored(Prim):
+    """A tensor that is still in the model's file.
+
+    Computing it reads the file each time, so the compiler never holds all the weights. `np.asarray` reads
+    it once and keeps it.
+    """
+
+    dtype: DType
+    shape: tuple[int, ...]
+    read: Callable[[int, int], Array] = field(repr=False)
+    """The elements from one flat index up to another."""
+    _kept: list[Array] = field(default_factory=list, repr=False, compare=False)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def infer(self, *inputs: Value) -> Fact:
+        return self.dtype, self.shape
+
+    def compute(self, *inputs: Array) -> Array:
+        array = self._kept[0] if self._kept else self.read(0, math.prod(self.shape)).reshape(self.shape)
+        array.flags.writeable = False
+        return array
+
+    def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
+        if not self._kept:
+            array = np.require(self.compute(), requirements="A")  # else NumPy copies it for each product
+            array.flags.writeable = False
+            self._kept[:] = [array]
+        return np.array(self._kept[0], dtype, copy=copy)
 
 
 def ingredients(constants: Iterable[Value], seen: set[Value] | None = None) -> Iterator[Value]:

@@ -25,7 +25,7 @@ def format_type(dtype: dtypes.DType, shape: Shape) -> str:
 
 def format_prim(prim: Prim) -> str:
     """The result's type shows the shape, so that is left out. So is a field that has its default."""
-    shown = (f for f in fields(prim) if f.name not in ("shape", "dtype"))
+    shown = (f for f in fields(prim) if f.repr and f.name not in ("shape", "dtype"))
     settings = [
         f"{f.name}={_format_setting(getattr(prim, f.name))}"
         for f in shown

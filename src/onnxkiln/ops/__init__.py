@@ -1,7 +1,1 @@
-"""The ONNX operators, one module per family. Importing this package registers them all."""
-
-import importlib
-import pkgutil
-
-for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
-    importlib.import_module(_module.name)
+"""The ONNX operators, one module per family. The registry imports each when a model first needs it."""

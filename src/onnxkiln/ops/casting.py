@@ -9,7 +9,7 @@ from onnxkiln.errors import OperandError
 from onnxkiln.ops.registry import choice, op, type_choice
 from onnxkiln.tensor import Tensor
 
-_E8M0 = dtypes.BY_NAME["float8e8m0"]
+_E8M0 = "float8e8m0"
 _FRACTION_BITS = 52
 _CARRIES = {"up": (1 << _FRACTION_BITS) - 1, "nearest": 1 << (_FRACTION_BITS - 1), "down": 0}
 """What to add to a float64's bits, so that dropping the fraction rounds this way."""
@@ -39,7 +39,7 @@ def convert(x: Tensor, dtype: DType, *, saturate: int = 1, round_mode: str = "up
     if x.dtype == STRING:
         parse, parsed = (_integers, INT64) if dtypes.is_integer(dtype) else (_reals, FLOAT64)
         (x,) = tn.on_host(parse, [x], (parsed, x.shape))
-    if dtype == _E8M0:
+    if dtypes.NAMES.get(dtype) == _E8M0:
         return _power_of_two(x, saturate, round_mode)
     if dtypes.widened(dtype) == FLOAT32 and dtype not in (FLOAT32, FLOAT16):
         x = _rounded_to_odd(x) if x.dtype == FLOAT64 else tn.cast(x, FLOAT32)
@@ -67,7 +67,7 @@ def _power_of_two(x: Tensor, saturate: int, round_mode: str) -> Tensor:
     inside = tn.clip(magnitude, 2.0**-127, 2.0**127)
     exponent = (tn.bitcast(inside, UINT64) + _CARRIES[round_mode]) >> _FRACTION_BITS
     valid = tn.equal(inside, inside if saturate else magnitude)
-    return tn.bitcast(tn.where(valid, tn.cast(exponent - (1023 - 127), UINT8), 255), _E8M0)
+    return tn.bitcast(tn.where(valid, tn.cast(exponent - (1023 - 127), UINT8), 255), dtypes.BY_NAME[_E8M0])
 
 
 def _printed(numbers: Array) -> Array:

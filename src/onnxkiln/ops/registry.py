@@ -1,9 +1,14 @@
 """Which function implements an operator at an opset, and how a node's parts bind to its parameters."""
 
+import importlib
 import inspect
+import json
+import pkgutil
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -48,7 +53,7 @@ class Operator:
     def checked(self, attributes: Mapping[str, object]) -> Mapping[str, Any]:
         """A node's attributes as the function takes them."""
         attributes = self.prepare(**attributes)
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values()):
+        if attributes and not any(p.kind is p.VAR_KEYWORD for p in self._parameters.values()):
             for name in attributes:
                 if name not in self._parameters:
                     raise UnsupportedError(f"the attribute '{name}' is not supported")
@@ -94,7 +99,11 @@ class Operator:
         return tn.constant(array)
 
 
-OPERATORS: dict[tuple[str, str], list[Operator]] = {}
+INDEX = Path(__file__).with_name("index.json")
+"""The modules that define each operator, by domain and name. scripts/tables.py writes it."""
+
+_OPERATORS: dict[tuple[str, str], list[Operator]] = {}
+_DEFINERS: dict[tuple[str, str], set[str]] = {}
 _CUSTOM: dict[tuple[str, str], list[Operator]] = {}
 
 
@@ -117,12 +126,50 @@ def op(
     """
 
     def register(function: Function) -> Function:
-        versions = OPERATORS.setdefault((domain, name), [])
+        _DEFINERS.setdefault((domain, name), set()).add(_module_being_imported())
+        versions = _OPERATORS.setdefault((domain, name), [])
         versions.append(Operator(since, function, widen, prepare))
         versions.sort(key=lambda operator: operator.since)
         return function
 
     return register
+
+
+def _module_being_imported() -> str:
+    """It need not be the function's own module, nor that of the helper that registers it."""
+    frame = sys._getframe()
+    while frame.f_code.co_name != "<module>" and frame.f_back:
+        frame = frame.f_back
+    return str(frame.f_globals["__name__"]).removeprefix(f"{__package__}.")
+
+
+@cache
+def all_operators() -> Mapping[tuple[str, str], list[Operator]]:
+    for module in pkgutil.walk_packages([str(INDEX.parent)], f"{__package__}."):
+        importlib.import_module(module.name)
+    return _OPERATORS
+
+
+def index_text() -> str:
+    lines = (
+        f'"{domain}:{name}": {json.dumps(sorted(_DEFINERS[domain, name]))}'
+        for domain, name in sorted(all_operators())
+    )
+    return "{\n" + ",\n".join(lines) + "\n}\n"
+
+
+@cache
+def _index() -> dict[str, list[str]]:
+    return dict(json.loads(INDEX.read_bytes()))
+
+
+@cache
+def _built_in(domain: str, name: str) -> list[Operator]:
+    """An operator that the index lacks is looked for in every module."""
+    for module in _index().get(f"{domain}:{name}", ()):
+        importlib.import_module(f"{__package__}.{module}")
+    is_found = f"{domain}:{name}" in _index() and (domain, name) in _OPERATORS
+    return (_OPERATORS if is_found else all_operators()).get((domain, name), [])
 
 
 def add_custom(domain: str, name: str, operator: Operator) -> None:
@@ -132,7 +179,7 @@ def add_custom(domain: str, name: str, operator: Operator) -> None:
 
 def find(domain: str, name: str, opset: int) -> Operator | None:
     """The newest definition at or below the opset."""
-    versions = OPERATORS.get((domain, name)) or _CUSTOM.get((domain, name), [])
+    versions = _CUSTOM.get((domain, name)) or _built_in(domain, name)
     return next((o for o in reversed(versions) if o.since <= opset), None)
 
 

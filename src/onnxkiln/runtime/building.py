@@ -17,8 +17,8 @@ from onnxkiln.compiler.target import this_machine
 from onnxkiln.compiler.tracing import MOST_AXES, Stuck, trace
 from onnxkiln.errors import OperandError, UnsupportedError
 from onnxkiln.frontend.source import Audience
-from onnxkiln.ir.constants import evaluate_each
 from onnxkiln.ir.graph import Region, Value
+from onnxkiln.ir.slabs import evaluate_for_storing
 from onnxkiln.ort.options import usable_cores
 from onnxkiln.runtime.executable import Compiled, Deferred, Executable, Segment
 from onnxkiln.runtime.jit.library import Library, compile_model
@@ -76,7 +76,7 @@ class Builder:
             module.add("model", compile_region(region, target))
         code: Future[bytes] = compiler.submit(compile_model, module.units(usable_cores()), self.audience)
         constants, calls = module.definitions.weights, module.definitions.timed_calls
-        weights = self.weights.add(evaluate_each(constants), [int(x.nbytes) for x in constants])
+        weights = self.weights.add(evaluate_for_storing(constants), [int(x.nbytes) for x in constants])
         inputs = tuple(map(_port, names or [""] * len(region.params), region.params))
         outputs = tuple(_port("", y) for y in region.results)
 

@@ -1,8 +1,10 @@
 """The NumPy engine."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from onnxkiln.base import limits
 from onnxkiln.base.dtypes import Array
@@ -10,12 +12,16 @@ from onnxkiln.base.items import mapped
 from onnxkiln.errors import OperandError
 from onnxkiln.frontend.graph import Graph
 from onnxkiln.frontend.walker import Walker
+from onnxkiln.ir.constants import Stored
 from onnxkiln.tensor import Tensor
 
 
-@dataclass(frozen=True)
 class Interpreter:
-    graph: Graph
+    def __init__(self, graph: Graph) -> None:
+        """The weights are read now, so that no run depends on the model's file."""
+        used = {*(name for node in graph.nodes for name in node.reads), *(y.name for y in graph.outputs)}
+        self.graph = replace(graph, initializers={n: x for n, x in graph.initializers.items() if n in used})
+        _read_weights(self.graph)
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         results = Walker().run_on(self.graph, inputs)
@@ -24,6 +30,14 @@ class Interpreter:
             return [mapped(_copied, item) for item in results]
         except MemoryError as error:
             raise OperandError(f"an output is too large to allocate: {error}") from error
+
+
+def _read_weights(graph: Graph) -> None:
+    for value in (*graph.initializers.values(), *(x for n in graph.nodes for x in n.attributes.values())):
+        if isinstance(value, Stored):
+            np.asarray(value)
+        elif isinstance(value, Graph):
+            _read_weights(value)
 
 
 def _copied(x: Tensor) -> Array:

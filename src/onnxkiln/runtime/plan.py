@@ -21,6 +21,7 @@ from onnxkiln.compiler.tracing import MOST_AXES, Stuck, Traced, needs_host, trac
 from onnxkiln.dims import Symbol, Undecidable
 from onnxkiln.errors import OnnxkilnError, OperandError, UnsupportedError
 from onnxkiln.frontend.graph import Graph
+from onnxkiln.ir.constants import Stored
 from onnxkiln.ir.graph import Region, Value
 from onnxkiln.runtime.executable import HOST, SPECIALISED, WHOLE_GRAPH, Note
 from onnxkiln.tensor import Item, Tensor
@@ -170,7 +171,7 @@ def _is_setting(param: Value, traced: Traced) -> bool:
     )
 
 
-def _cut(whole: Graph, constants: dict[str, Array], positions: Sequence[int]) -> Iterator[Graph]:
+def _cut(whole: Graph, constants: dict[str, Array | Stored], positions: Sequence[int]) -> Iterator[Graph]:
     """The pieces between those positions. Each gives what the later ones need, and the last the outputs."""
     ports = {port.name: port for port in whole.inputs}
     for start, stop in zip([0, *positions], [*positions, None]):
@@ -182,7 +183,7 @@ def _cut(whole: Graph, constants: dict[str, Array], positions: Sequence[int]) ->
         yield replace(piece, inputs=tuple(ports.get(n, Port(n, None, None)) for n in piece.captures))
 
 
-def _constants(traced: Traced) -> dict[str, Array]:
+def _constants(traced: Traced) -> dict[str, Array | Stored]:
     """The values up to where tracing stopped that depend on no input."""
     independent = set(traced.graph.initializers)
     for node in traced.graph.nodes[: traced.position]:

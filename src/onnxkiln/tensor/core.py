@@ -12,6 +12,7 @@ from onnxkiln.base import dtypes
 from onnxkiln.base.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT64, UINT8, Array, DType
 from onnxkiln.dims import Dim, Shape, Size
 from onnxkiln.errors import OperandError
+from onnxkiln.ir.constants import Stored
 from onnxkiln.ir.elementwise import Bitcast, Cast, Map
 from onnxkiln.ir.graph import Prim, Value
 from onnxkiln.ir.indexing import Broadcast, Move, Reshape
@@ -163,6 +164,8 @@ def apply(prim: Prim, *inputs: Tensor) -> Tensor:
 
 
 def constant(contents: Any, dtype: DType | None = None) -> Tensor:
+    if isinstance(contents, Stored) and dtype is None:
+        return Tensor(trace.stored(contents))
     with np.errstate(over="ignore"):
         array = np.asarray(contents, dtype)
     return Tensor(trace.constant(array.astype(object) if array.dtype.kind == "U" else array))

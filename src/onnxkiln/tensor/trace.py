@@ -114,6 +114,12 @@ def constant(array: Array) -> Value:
     return Value(array.dtype, array.shape, array)
 
 
+def stored(prim: constants.Stored) -> Value:
+    """Under a trace the tensor stays in its file."""
+    trace = current()
+    return constant(np.asarray(prim)) if trace is None else trace.lazy(prim, (), prim.dtype, prim.shape)
+
+
 def apply(prim: Prim, *inputs: Value) -> Value:
     dtype, shape = prim.infer(*inputs)
     if (trace := current()) is not None:

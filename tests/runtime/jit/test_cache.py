@@ -22,7 +22,7 @@ PROTO = model([node("MatMul", "x w")], FEEDS, constants={"w": W})
 SCRIPT = """
 import sys, numpy, onnxkiln
 y, = onnxkiln.InferenceSession(sys.argv[1], engine="native").run(None, {"x": numpy.ones((4, 30), "f")})
-print("onnx" in sys.modules, y.sum())
+print("onnxkiln.frontend.reader" in sys.modules, y.sum())
 """
 
 
@@ -51,7 +51,7 @@ def reads_the_model_in_a_new_process(folder):
     return imported == "True"
 
 
-def test_a_hit_imports_no_onnx_and_damaged_libraries_are_built_again(folder):
+def test_a_hit_reads_no_model_and_damaged_libraries_are_built_again(folder):
     assert reads_the_model_in_a_new_process(folder)
     for path in [*folder.glob("*.so"), *folder.glob("*.entry")]:
         path.write_bytes(path.read_bytes()[:2000])

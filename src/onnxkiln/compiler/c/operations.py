@@ -1,6 +1,5 @@
 """The scalar operations in C, on one element and on a vector. They match `ir.scalars` exactly."""
 
-import ml_dtypes
 import numpy as np
 
 from onnxkiln.base import dtypes
@@ -83,7 +82,7 @@ def _cast(x: str, source: DType, result: DType) -> str:
 
 def _format(dtype: DType) -> str:
     """The arguments that describe a narrow float to `kiln_encode` and `kiln_decode`."""
-    info = ml_dtypes.finfo(dtype)
+    info = dtypes.float_info(dtype)
     with np.errstate(all="ignore"):
         beyond, minus_zero = np.array([np.inf, -0.0], FLOAT32).astype(dtype).astype(FLOAT32)
     if info.nmant == 0:

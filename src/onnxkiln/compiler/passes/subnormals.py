@@ -14,6 +14,7 @@ from onnxkiln.compiler.passes.patterns import Constant, Match, Op, rule
 from onnxkiln.ir import constants
 from onnxkiln.ir.graph import Value
 from onnxkiln.ir.kernels import Conv, MatMul, Product
+from onnxkiln.ir.slabs import slabs_of
 from onnxkiln.tensor import Tensor
 from onnxkiln.tensor.core import apply
 
@@ -50,8 +51,8 @@ def _has_any_below(constant: Value, bound: float) -> bool:
     """Zeros do not count."""
     if not is_float(constant.dtype) or constant.dtype == FLOAT16:
         return False
-    flat = constants.evaluate(constant).ravel("K")
-    chunks = (np.abs(flat[start : start + _CHUNK]) for start in range(0, flat.size, _CHUNK))
+    flats = (part.ravel("K") for part in slabs_of(constant) or [constants.evaluate(constant)])
+    chunks = (np.abs(flat[start : start + _CHUNK]) for flat in flats for start in range(0, flat.size, _CHUNK))
     return any(np.any(sizes[sizes < bound]) for sizes in chunks)
 
 

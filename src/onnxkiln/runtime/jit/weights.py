@@ -1,13 +1,18 @@
 """A model's packed weights. All its programs share them, and equal ones are stored once."""
 
+from __future__ import annotations
+
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from onnxkiln.base.dtypes import Array
+
+if TYPE_CHECKING:
+    from onnxkiln.ir.slabs import Slabs
 
 _ALIGNMENT = 64
 
@@ -31,7 +36,7 @@ class WeightStore:
     segments: dict[str, Segment] = field(default_factory=dict)
     """By a digest of the contents."""
 
-    def add(self, arrays: Iterable[Array], sizes: Sequence[int]) -> tuple[Place, ...]:
+    def add(self, arrays: Iterable[Array | Slabs], sizes: Sequence[int]) -> tuple[Place, ...]:
         """Where each array is from now on. They are taken one at a time, so they need never all exist."""
         known = {
             digest: Place(name, offset)
@@ -39,14 +44,18 @@ class WeightStore:
             for digest, offset in segment.offsets.items()
         }
         data = aligned_bytes(sum(map(_padded, sizes)))  # the part that stays unused is never touched
-        digests, offsets, end = [], {}, 0
+        digests, end, remaining_sizes = [], 0, iter(sizes)
+        offsets: dict[bytes, int] = {}
         for array in arrays:
-            contents = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-            digests.append(digest := hashlib.sha256(contents.data).digest())
+            room = data[end : end + next(remaining_sizes)]
+            if isinstance(array, np.ndarray):
+                digest = _copy_if_new(array, room, known, offsets)
+            else:
+                digest = _copy_slabs_if_new(array, room, known)
             if digest not in known and digest not in offsets:
-                data[end : end + array.nbytes] = contents
-                offsets[digest], end = end, end + _padded(array.nbytes)
-            del array, contents  # before the next is computed
+                offsets[digest], end = end, end + _padded(room.size)
+            digests.append(digest)
+            del array  # before the next is computed
         name = hashlib.sha256(b"".join(offsets)).hexdigest()[:40]
         if offsets:
             self.segments[name] = Segment(data[:end], offsets)
@@ -55,6 +64,34 @@ class WeightStore:
     def addresses(self, places: Sequence[Place]) -> Array:
         starts = {name: segment.data.ctypes.data for name, segment in self.segments.items()}
         return np.array([starts[segment] + offset for segment, offset in places], np.uint64)
+
+
+def _copy_if_new(array: Array, room: Array, *present: Collection[bytes]) -> bytes:
+    """Gives the array's digest."""
+    contents = _bytes_of(array)
+    digest = hashlib.sha256(contents.data).digest()
+    if not any(digest in digests for digests in present):
+        room[:] = contents
+    return digest
+
+
+def _copy_slabs_if_new(slabs: Slabs, room: Array, known: Collection[bytes]) -> bytes:
+    """Each pass computes the slabs again, so they are hashed ahead only if they could be known."""
+    if known and (digest := _digest_of_slabs(slabs, slabs.axis)) in known:
+        return digest
+    return _digest_of_slabs(slabs.copied_into(room), slabs.axis)
+
+
+def _digest_of_slabs(slabs: Iterable[Array], axis: int) -> bytes:
+    digest = hashlib.sha256()
+    for slab in slabs:
+        digest.update(f"{slab.shape} along axis {axis}".encode())
+        digest.update(_bytes_of(slab).data)
+    return digest.digest()
+
+
+def _bytes_of(array: Array) -> Array:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def _padded(nbytes: int) -> int:

@@ -106,7 +106,7 @@ class _Opaque(Side):
         computed = [
             name for node in graph.nodes if node.op_type != "Constant" for name in node.outputs if name
         ]
-        values = {**graph.initializers, **self.feeds}
+        values = {**graph.initializer_arrays(), **self.feeds}
         for node in graph.nodes:
             if node.op_type == "Constant" and node.operator is not None:
                 values[node.outputs[0]] = node.operator([], node.attributes, 1)[0].numpy()

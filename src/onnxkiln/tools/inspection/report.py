@@ -13,6 +13,7 @@ from onnxkiln import dims
 from onnxkiln.dims import Size
 from onnxkiln.frontend.graph import Graph, Node
 from onnxkiln.inference.sizes import sizes
+from onnxkiln.ir.constants import Stored
 from onnxkiln.tools.inspection import costs
 from onnxkiln.tools.inspection.placement import Engine, Place, places
 from onnxkiln.tools.inspection.subject import Subject, bodies
@@ -153,8 +154,8 @@ def _figure(size: Size | None) -> Figure:
 
 
 def _brief(attribute: Any) -> str:
-    if isinstance(attribute, np.ndarray):
-        if attribute.size > _MOST_ITEMS:
+    if isinstance(attribute, np.ndarray | Stored):
+        if isinstance(attribute, Stored) or attribute.size > _MOST_ITEMS:
             return f"{attribute.dtype} {list(attribute.shape)}"
         attribute = attribute.tolist()
     if isinstance(attribute, float):
