@@ -15,7 +15,7 @@ FILES = {
     "pyproject.toml": "toml",
     "benchmarks/timing.cpp": "cpp",
     "examples/digits.onnx": "onnx",
-    "src/onnxkiln/jit/bridge.c": "c",
+    "src/onnxkiln/runtime/jit/bridge.c": "c",
     "src/onnxkiln/session.py": "python",
 }
 LINES = ["The kiln is hot today", "Invoice 20481", "Upside down text"]

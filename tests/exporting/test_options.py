@@ -44,7 +44,7 @@ def test_fixed_lengths_need_no_heap_and_no_plan(tmp_path):
           kiln_context context;
           net_init(&context, NULL, 0);
           context.workspace = workspace, context.workspace_size = sizeof workspace;
-          if (net_run(&context, &in, &out) || context.regions) return 1;
+          if (net_run(&context, &in, &out) || context.allocations) return 1;
           for (int i = 0; i < net_OUTPUT_0_SIZE; i++) printf("%g\n", y[i]);
           in.shape[0] = 3;
           return net_run(&context, &in, &out) != KILN_BAD_ARGUMENT;

@@ -31,7 +31,7 @@ def test_without_axes_the_elementwise_steps_remain():
 
 
 def test_an_empty_axis_gives_the_identity():
-    values = [0, 1, -np.inf, np.inf, 0, 0, 0, np.nan, -np.inf, -np.inf]
+    values = [0, 1, -np.inf, np.inf, 0, 0, 0, 0, -np.inf, -np.inf]
     check_each(ALL, {"x": normal(0, 2)}, [np.float32([[value]]) for value in values])
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from onnxkiln import dims
 from onnxkiln import tensor as tn
+from onnxkiln.base import dtypes
 from onnxkiln.base.dtypes import BOOL, INT64
 from onnxkiln.dims import Size
 from onnxkiln.ops.arithmetic import real
@@ -44,7 +45,11 @@ def total(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 @_reduction("ReduceMean")
 def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return tn.reduce_mean(x, axes, keepdims=True)
+    """Of no elements it is 0, as in onnxruntime. An exported EmbeddingBag relies on that for an empty bag."""
+    count = dims.product(x.shape[axis] for axis in axes)
+    if not dtypes.is_float(x.dtype) or dims.gt(count, 0) == 1:
+        return tn.reduce_mean(x, axes, keepdims=True)
+    return tn.reduce_sum(x, axes, keepdims=True) / dims.maximum(count, 1)
 
 
 @_reduction("ReduceProd")

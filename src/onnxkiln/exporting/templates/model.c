@@ -7,7 +7,7 @@
 #endif
 
 /* Where each weight starts among them all. */
-static const size_t kiln_weight_offsets[] = {
+__attribute__((unused)) static const size_t kiln_weight_offsets[] = {
 $offsets
 };
 #define KILN_WEIGHT(number) ((char *)context->weights + kiln_weight_offsets[number])
