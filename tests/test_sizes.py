@@ -9,6 +9,7 @@ from onnxkiln import InferenceSession, infer_shapes, infer_sizes
 from onnxkiln.frontend.source import Source, read_graph
 from onnxkiln.inference.sizes import sizes
 from onnxkiln.runtime.jit import entries
+from onnxkiln.runtime.jit.weights import WeightStore
 
 
 def declared(nodes, constants=None, **shapes):
@@ -64,7 +65,7 @@ class Tensor(ctypes.Structure):
 
 def workspace_asked_for(path, shape):
     names = tuple(y.name for y in InferenceSession(path, engine="native").get_outputs())
-    (library,) = entries.load(Source.of(path), (names, ())).libraries()
+    (library,) = entries.load(Source.of(path), (names, ()), WeightStore()).libraries()
     x, y, size = Tensor(None, tuple(shape)), Tensor(), ctypes.c_size_t()
     context = ctypes.create_string_buffer(4096)
     assert library.load().kiln_model(context, *map(ctypes.byref, (x, y, size))) == 0

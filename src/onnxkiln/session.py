@@ -79,13 +79,13 @@ class InferenceSession(SessionBase):
         )
         self._runs: dict[tuple[tuple[str, ...], tuple[str, ...]], Interpreter | Dispatcher] = {}
         self._run_numbers = itertools.count()
-        stored = None if engine == "numpy" else entries.load(source, "signature")
+        stored = None if engine == "numpy" else entries.load(source, "signature", self._native.weights)
         with compiling_bridge() if engine != "numpy" and stored is None else nullcontext():
             self._signature = stored if isinstance(stored, Signature) else _signature_in(source)
             self._output_names = [port.name for port in self._signature.outputs]
             run = self._run_for(tuple(self._output_names), ())
         if engine != "numpy" and stored is None:
-            entries.store(source, "signature", self._signature)
+            entries.store(source, "signature", self._signature, self._native.weights)
         # It does not count its runs, as operators with a seed need.
         self._shortcut = (
             run.shortcut if isinstance(run, Dispatcher) and not self._signature.is_seeded else None

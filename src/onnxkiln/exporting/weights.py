@@ -35,7 +35,7 @@ class Weights:
     def of(constants: Sequence[Value], code: str, place: str) -> "Weights":
         store, sizes = WeightStore(), [int(x.nbytes) for x in constants]
         offsets = tuple(at.offset for at in store.add(evaluate_each(constants), sizes))
-        data = b"".join(segment.data.data for segment in store.segments.values())
+        data = b"".join(pack.data.data for pack in store.packs.values())
         del store
         if place == "embedded" and len(data) > _MOST_PARSED:
             raise UnsupportedError(

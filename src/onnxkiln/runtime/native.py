@@ -84,7 +84,7 @@ class NativeEngine:
         self._refuse_numpy(planned.notes)
         executable = self.builder.build(planned, _input_names(graph()))
         if self.caches_plans:
-            used = {place.segment for each in executable.libraries() for place in each.weights}
+            used = {place.pack for each in executable.libraries() for place in each.weights}
             entries.store(self.source, key, executable, self.weights, used)
         return executable
 

@@ -11,7 +11,8 @@ from onnxkiln.dims import Shape, Size
 from onnxkiln.errors import OperandError
 from onnxkiln.ir.control import Check
 from onnxkiln.ir.elementwise import Iota
-from onnxkiln.ir.indexing import Bound, Broadcast, Gather, Reshape, Scatter
+from onnxkiln.ir.graph import Value
+from onnxkiln.ir.indexing import Bound, Broadcast, Gather, Reshape, Scatter, View
 from onnxkiln.ir.kernels import Argsort, NonZero
 from onnxkiln.ir.scalars import sum_type
 from onnxkiln.tensor import symbolic, trace
@@ -52,11 +53,24 @@ def _bounded(index: Tensor, length: Size) -> Tensor:
     node = index.value.node
     if node is not None and isinstance(node.prim, Broadcast) and trace.assume(dims.gt(index.size, 0)):
         return apply(node.prim, _bounded(Tensor(node.inputs[0]), length))  # check each index once
+    if _is_from_table_in_range(index.value, length):
+        return cast(index, INT64)
     index = cast(index, INT64)
     if (known := index.known) is not None and known.size and known.min() >= 0:
         _position(int(known.max()), length)
         return index
     return apply(Bound(length), index)
+
+
+def _is_from_table_in_range(index: Value, length: Size) -> bool:
+    """Any part of a constant, such as the first few of a table of positions, is in range if all of it is."""
+    source = index
+    while source.node is not None and isinstance(source.node.prim, View):
+        (source,) = source.node.inputs
+    table = None if source is index else trace.contents(source)
+    return (
+        table is not None and table.size > 0 and table.min() >= 0 and dims.lt(int(table.max()), length) == 1
+    )
 
 
 def _prepared(x: Tensor, indices: Sequence[Tensor], axis: int) -> tuple[list[Tensor], Shape]:

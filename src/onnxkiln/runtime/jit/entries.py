@@ -2,7 +2,6 @@
 
 import hashlib
 import pickle
-import zlib
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from onnxkiln.base.dtypes import Array, Port
 from onnxkiln.errors import OnnxkilnError, ToolchainError
 from onnxkiln.frontend.source import Source
 from onnxkiln.runtime.jit import cache, upkeep
-from onnxkiln.runtime.jit.weights import Segment, WeightStore, aligned_bytes
+from onnxkiln.runtime.jit.weights import Pack, WeightStore, aligned_bytes
 
 _LARGEST_COPIED = 1 << 22
 _DIGEST_BYTES = 32
@@ -30,7 +29,7 @@ class Signature:
     is_seeded: bool
 
 
-class _StoredSegment(NamedTuple):
+class _StoredPack(NamedTuple):
     nbytes: int
     checksum: int
     offsets: dict[bytes, int]
@@ -38,7 +37,7 @@ class _StoredSegment(NamedTuple):
 
 class _Entry(NamedTuple):
     payload: object
-    segments: dict[str, _StoredSegment]
+    packs: dict[str, _StoredPack]
     external: dict[str, str]
     """The digests of the model's external data."""
 
@@ -47,16 +46,16 @@ def _entry_name(source: Source, key: object) -> str:
     return f"{cache.key(cache.own_code(), source.digest, repr(key))}.entry"
 
 
-def _segment_name(source: Source, segment: str) -> str:
+def _pack_name(source: Source, pack: str) -> str:
     """Each model has files of its own, since they have the permissions of that model."""
-    return f"{cache.key(source.digest, segment)}.bin"
+    return f"{cache.key(source.digest, pack)}.bin"
 
 
 def store(
     source: Source,
     key: object,
     payload: object,
-    weights: WeightStore | None = None,
+    weights: WeightStore,
     used: Collection[str] = (),
 ) -> None:
     """An entry only saves time, so a cache that cannot take it is no error."""
@@ -66,18 +65,20 @@ def store(
         return  # the name of an entry says nothing of a user's Python code
     import cloudpickle  # host primitives hold closures
 
-    segments = {name: weights.segments[name] for name in used} if weights else {}
-    stored = {n: _StoredSegment(x.data.size, zlib.crc32(x.data.data), x.offsets) for n, x in segments.items()}
+    packs = {name: weights.packs[name] for name in used}
+    stored = {n: _StoredPack(x.data.size, x.checksum, x.offsets) for n, x in packs.items()}
     with suppress(ToolchainError, RecursionError):
         record = cloudpickle.dumps(_Entry(payload, stored, source.pinned))
+        files = {cache.folder() / _pack_name(source, name): pack for name, pack in packs.items()}
         with cache.writing(source.audience) as scratch:
-            for name, segment in segments.items():
-                if not (isinstance(segment.data, np.memmap) and Path(segment.data.filename or "").exists()):
-                    segment.data.tofile(scratch / _segment_name(source, name))
+            for file, pack in files.items():
+                if file not in weights.saved or not file.exists():
+                    pack.data.tofile(scratch / file.name)
             (scratch / _entry_name(source, key)).write_bytes(hashlib.sha256(record).digest() + record)
+        weights.saved.update(files)
 
 
-def load(source: Source, key: object, weights: WeightStore | None = None) -> object:
+def load(source: Source, key: object, weights: WeightStore) -> object:
     """The payload, once its weights are in the store. None if the entry is missing, damaged or stale."""
     try:
         folder = cache.folder()
@@ -87,12 +88,14 @@ def load(source: Source, key: object, weights: WeightStore | None = None) -> obj
         entry: _Entry = pickle.loads(record)
         if entry.external != source.pinned and entry.external != source.digests(entry.external):
             return None
-        for name, stored in entry.segments.items():
-            upkeep.mark_used(file := folder / _segment_name(source, name))
-            if weights is not None and name not in weights.segments:
-                if zlib.crc32((data := _read_weights(file, stored.nbytes)).data) != stored.checksum:
+        for name, stored in entry.packs.items():
+            upkeep.mark_used(file := folder / _pack_name(source, name))
+            if name not in weights.packs:
+                pack = Pack(_read_weights(file, stored.nbytes), stored.offsets)
+                if pack.checksum != stored.checksum:
                     return None
-                weights.segments[name] = Segment(data, stored.offsets)
+                weights.packs[name] = pack
+                weights.saved.add(file)
     except (OSError, ValueError, ImportError, AttributeError, pickle.UnpicklingError, OnnxkilnError):
         return None
     upkeep.mark_used(path)

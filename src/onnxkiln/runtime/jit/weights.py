@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import zlib
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -18,30 +21,36 @@ _ALIGNMENT = 64
 
 
 class Place(NamedTuple):
-    segment: str
+    pack: str
     offset: int
 
 
 @dataclass(frozen=True)
-class Segment:
+class Pack:
     """The weights that one program added."""
 
     data: Array
     offsets: dict[bytes, int]
     """By the digest of each weight."""
 
+    @cached_property
+    def checksum(self) -> int:
+        return zlib.crc32(self.data.data)
+
 
 @dataclass
 class WeightStore:
-    segments: dict[str, Segment] = field(default_factory=dict)
+    packs: dict[str, Pack] = field(default_factory=dict)
     """By a digest of the contents."""
+    saved: set[Path] = field(default_factory=set)
+    """The files that packs have been written to, or read from."""
 
     def add(self, arrays: Iterable[Array | Slabs], sizes: Sequence[int]) -> tuple[Place, ...]:
         """Where each array is from now on. They are taken one at a time, so they need never all exist."""
         known = {
             digest: Place(name, offset)
-            for name, segment in self.segments.items()
-            for digest, offset in segment.offsets.items()
+            for name, pack in self.packs.items()
+            for digest, offset in pack.offsets.items()
         }
         data = aligned_bytes(sum(map(_padded, sizes)))  # the part that stays unused is never touched
         digests, end, remaining_sizes = [], 0, iter(sizes)
@@ -58,12 +67,12 @@ class WeightStore:
             del array  # before the next is computed
         name = hashlib.sha256(b"".join(offsets)).hexdigest()[:40]
         if offsets:
-            self.segments[name] = Segment(data[:end], offsets)
+            self.packs[name] = Pack(data[:end], offsets)
         return tuple(known.get(digest) or Place(name, offsets[digest]) for digest in digests)
 
     def addresses(self, places: Sequence[Place]) -> Array:
-        starts = {name: segment.data.ctypes.data for name, segment in self.segments.items()}
-        return np.array([starts[segment] + offset for segment, offset in places], np.uint64)
+        starts = {name: pack.data.ctypes.data for name, pack in self.packs.items()}
+        return np.array([starts[pack] + offset for pack, offset in places], np.uint64)
 
 
 def _copy_if_new(array: Array, room: Array, *present: Collection[bytes]) -> bytes:

@@ -171,6 +171,18 @@ static inline void KILN_T(add_votes)(KILN_REAL *restrict y, const KILN_REAL *res
   }
 }
 
+/* Apart from `add_votes`, whose unrolling would take the compiler half a second at a width that it does not know. */
+static inline void KILN_T(add_wide_votes)(KILN_REAL *restrict y, const KILN_REAL *restrict weights,
+                                          const uint16_t *leaves, int64_t rows, int64_t targets, int64_t width) {
+  typedef KILN_REAL four __attribute__((vector_size(4 * sizeof(KILN_REAL)), aligned(1), may_alias));
+  for (int64_t r = 0; r < rows; r++, y += targets) {
+    const KILN_REAL *votes = weights + kiln_apart(leaves[r]) * (size_t)width;
+    int64_t k = 0;
+    KILN_UNROLL(1) for (; k + 4 <= width; k += 4) *(four *)(y + k) += *(const four *)(votes + k);
+    KILN_UNROLL(3) for (int left = 0; left < 3; left++) if (k + left < width) y[k + left] += votes[k + left];
+  }
+}
+
 /* Every split of every tree, for all the rows at once. `sets` is for a grove's scales, `at` for a tree's leaves. */
 static inline void KILN_T(sweep_rows)(const KILN_T(forest) *f, const KILN_REAL *x, KILN_REAL *y, int64_t rows,
                                       kiln_set *restrict sets, kiln_set *restrict at) {
@@ -191,7 +203,7 @@ static inline void KILN_T(sweep_rows)(const KILN_T(forest) *f, const KILN_REAL *
       else if (tree->width == 1) KILN_T(add_votes)(sums, weights, leaves, rows, f->targets, 1);
       else if (tree->width == 2) KILN_T(add_votes)(sums, weights, leaves, rows, f->targets, 2);
       else if (tree->width == 3) KILN_T(add_votes)(sums, weights, leaves, rows, f->targets, 3);
-      else KILN_T(add_votes)(sums, weights, leaves, rows, f->targets, tree->width);
+      else KILN_T(add_wide_votes)(sums, weights, leaves, rows, f->targets, tree->width);
     }
   }
 }
