@@ -1,13 +1,15 @@
 """Each rule gives the IR that it is meant to, and the same numbers; patterns match what they say."""
 
 import numpy as np
+import pytest
 from compiler.stages import printed, traced
 from onnx import TensorProto
-from support import check, model, node, normal
+from support import check, model, node, normal, symbolic
 
 from onnxkiln import tensor as tn
 from onnxkiln.compiler import target
 from onnxkiln.compiler.passes.patterns import Constant, Op, apply_rules, rule
+from onnxkiln.compiler.passes.rewriting import RULES
 from onnxkiln.ir.elementwise import Cast, Map
 from onnxkiln.ir.kernels import MatMul
 
@@ -33,6 +35,48 @@ def test_a_depthwise_convolution_becomes_a_reduction_over_its_taps():
     text = printed("rewrite", proto)
     assert "Conv" not in text and "float[1, 7, 4, 1] = Reduce<op=add, axes=[2]>" in text
     check(proto, feeds, atol=1e-5)
+
+
+TANH_OF_SOFTPLUS = [node("Softplus", "x", "s"), node("Tanh", "s")]
+
+
+def test_a_mish_of_three_nodes_takes_one_exponential():
+    proto = model([node("Softplus", "x", "s"), node("Tanh", "s", "t"), node("Mul", "x t")], X)
+    assert printed("rewrite", proto) == (
+        "graph(%0: float[3, 40]):\n"
+        "  %1: float[3, 40] = Map<op=min>(%0, 20.)\n"
+        "  %2: float[3, 40] = Map<op=exp>(%1)\n"
+        "  %3: float[3, 40] = Map<op=add>(%2, 2.)\n"
+        "  %4: float[3, 40] = Map<op=mul>(%2, %3)\n"
+        "  %5: float[3, 40] = Map<op=add>(%4, 2.)\n"
+        "  %6: float[3, 40] = Map<op=div>(%4, %5)\n"
+        "  %7: float[3, 40] = Map<op=mul>(%0, %6)\n"
+        "  return %7\n"
+    )
+    check(proto, X)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_tanh_of_softplus_changes_only_in_rounding(dtype):
+    info = np.finfo(dtype)
+    ends = [np.nan, np.inf, -np.inf, info.max, info.min, 0.0, -0.0, -800]
+    feeds = {"x": np.array([*np.linspace(-110, 110, 2001), *ends], dtype)}
+    proto = model(TANH_OF_SOFTPLUS, feeds, shapes=symbolic(feeds))
+    assert "log1p" not in printed("rewrite", proto)
+    with np.errstate(all="ignore"):
+        expected = np.tanh(np.logaddexp(0, feeds["x"].astype(np.float64))).astype(dtype)
+    (y,) = check(proto, feeds, [expected], rtol=4 * info.eps, atol=info.smallest_subnormal)
+    np.testing.assert_array_equal(y == 0, expected == 0)
+    np.testing.assert_array_equal(y[-8:-3], [np.nan, 1, 0, 1, 0])
+
+
+@pytest.mark.parametrize(("floor", "is_softplus"), [(0, True), (1, False), ([0] * 39 + [1], False)])
+def test_only_a_floor_of_zero_makes_a_softplus(floor, is_softplus):
+    @rule(Op(Map, "x", op="sin"))
+    def lookalike(match, x):
+        return tn.tanh(tn.maximum(x, tn.constant(floor, x.dtype)) + tn.log1p(tn.exp(-abs(x))))
+
+    assert ("tanh" not in operations_after([lookalike, *RULES], [node("Sin", "x")])) == is_softplus
 
 
 def operations_after(rules, nodes, constants=None):

@@ -57,9 +57,31 @@ def one_column_as_reduction(match: Match[MatMul], a: Tensor, b: Tensor) -> Tenso
     return tn.reduce_sum(a * tn.move_axis(b, -1, -2), -1, keepdims=True)
 
 
+_SOFTPLUS = Op(
+    Map,
+    Op(Map, "x", Constant("floor"), op="max"),
+    Op(Map, Op(Map, Op(Map, Op(Map, "x", op="abs"), op="neg"), op="exp"), op="log1p"),
+    op="add",
+)
+
+
+@rule(Op(Map, _SOFTPLUS, op="tanh"))
+def tanh_of_softplus_as_ratio(match: Match[Map], x: Tensor, floor: Tensor) -> Tensor | None:
+    """Mish, as it is exported before opset 18. This spares a `tanh`, and a `log1p`, which has no vector form.
+
+    tanh(log(1 + e)) is a ratio of polynomials in e. It rounds to 1 from x = 20 on, long before they overflow.
+    """
+    if floor.size != 1 or floor.numpy().item() != 0:
+        return None
+    e = tn.exp(tn.minimum(x, 20))
+    n = e * (e + 2)
+    return n / (n + 2)
+
+
 RULES = (
     scale_out_subnormals,
     depthwise_as_reduction,
     one_hot_product_as_gather,
     one_column_as_reduction,
+    tanh_of_softplus_as_ratio,
 )
