@@ -3,14 +3,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from single import check_op, run_op
-from support import normal
+from support import model, node, normal
 
+import onnxkiln
 from onnxkiln.errors import ModelError, OperandError
 
 LENGTHS = {"i": 2, "j": 3, "K": 4, "l": 1}
 
 
-@given(st.lists(st.text(list(LENGTHS), max_size=4), min_size=1, max_size=3), st.data())
+@given(st.lists(st.text(list(LENGTHS), max_size=4), min_size=1, max_size=5), st.data())
 def test_any_equation_matches_numpy(terms, data):
     letters = data.draw(st.permutations(sorted(set("".join(terms)))))
     output = data.draw(st.sampled_from(["", "->" + "".join(letters[::2]), "->" + "".join(letters)]))
@@ -31,6 +32,13 @@ def test_any_equation_matches_numpy(terms, data):
 def test_ellipses_and_lengths_of_one_broadcast(equation, shapes):
     inputs = [(normal(*shape) * 9).astype(np.int32) for shape in shapes]
     check_op("Einsum", *inputs, gives=np.einsum(equation, *inputs), equation=equation)
+
+
+def test_matrices_before_a_vector_are_not_multiplied_together():
+    feeds = {"a": normal(3, 3), "b": normal(3, 3), "v": normal(3)}
+    shapes = {"a": ["n", "n"], "b": ["n", "n"], "v": ["n"]}
+    proto = model([node("Einsum", "a b v", equation="ij,jk,k->i")], feeds, shapes=shapes)
+    assert onnxkiln.infer_sizes(proto).flops.evaluate({"n": 1000}) == 4 * 1000**2
 
 
 def test_an_integer_total_wraps_around():

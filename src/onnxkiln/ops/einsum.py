@@ -8,10 +8,13 @@ from onnxkiln import dims
 from onnxkiln import tensor as tn
 from onnxkiln.dims import Shape
 from onnxkiln.errors import ModelError, OperandError
+from onnxkiln.ops.einsum_order import contraction_order
 from onnxkiln.ops.registry import op
 from onnxkiln.tensor import Tensor
 
 _SUBSCRIPTS = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
+_TYPICAL_LENGTH = 48
+"""What a symbol counts as when orders of contraction are compared."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,10 @@ class _Term:
 
     def lengths(self, labels: Sequence[str]) -> Shape:
         return tuple(self.tensor.shape[self.labels.index(label)] for label in labels)
+
+    def typical_lengths(self) -> dict[str, int]:
+        sizes = (dims.evaluate(n, lambda _: _TYPICAL_LENGTH) for n in self.tensor.shape)
+        return {label: max(n, 1) for label, n in zip(self.labels, sizes)}
 
     def arranged(self, labels: Sequence[str]) -> Tensor:
         return tn.transpose(self.tensor, [self.labels.index(label) for label in labels])
@@ -34,12 +41,11 @@ class _Term:
 @op("Einsum", since=12, widen=True)
 def einsum(*inputs: Tensor, equation: str) -> Tensor:
     subscripts, output = _parse(equation, [x.rank for x in inputs])
-    result, *rest = map(_diagonal, inputs, subscripts)
-    while rest:
-        # An operand that shares no label would make an outer product, so it waits.
-        other = rest.pop(next((i for i, t in enumerate(rest) if set(t.labels) & set(result.labels)), 0))
-        result = _contract(result, other, set(output).union(*(term.labels for term in rest)))
-    return result.summed_to(output).arranged(output)
+    terms = list(map(_diagonal, inputs, subscripts))
+    for i, j in contraction_order([term.typical_lengths() for term in terms], output):
+        b, a = terms.pop(j), terms.pop(i)
+        terms.insert(i, _contract(a, b, set(output).union(*(term.labels for term in terms))))
+    return terms[0].summed_to(output).arranged(output)
 
 
 def _parse(equation: str, ranks: Sequence[int]) -> tuple[list[list[str]], list[str]]:
