@@ -5,6 +5,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 from functools import reduce
 
 import numpy as np
@@ -13,9 +14,12 @@ from compiler.bounds import Bounds, Undecided
 
 from onnxkiln.base import dtypes
 from onnxkiln.ir import scalars
+from onnxkiln.ir.determinant import Determinant
 from onnxkiln.ir.elementwise import Bitcast, Cast, Cumulate, Map, Reduce
+from onnxkiln.ir.fourier import Fourier
 from onnxkiln.ir.indexing import Concat, Gather, Pad, Scatter, View
 from onnxkiln.ir.kernels import Argsort, Product
+from onnxkiln.ir.overlap import OverlapAdd
 
 _UNROUNDED = ("neg", "abs", "min", "max", "floor", "ceil", "rint", "fmod")
 _CORRECTLY_ROUNDED = ("add", "sub", "mul", "div", "sqrt", "mod")
@@ -34,6 +38,12 @@ def result_bounds(prim, operands, dtype, slack):
             return _combined(combiner, lambda *parts: prim.compute(*parts, *indices), data, dtype, slack)
         case Reduce() | Cumulate():
             return _combined(prim.op, prim.compute, operands, dtype, slack)
+        case OverlapAdd():
+            return sums.of_terms(replace(prim, dtype=operands[0].low.dtype).compute, operands, slack)
+        case Fourier():
+            return sums.of_spectra(prim, operands, slack)
+        case Determinant():
+            return sums.of_determinants(prim, *operands, slack)
         case Product():
             return sums.of_products(prim, *operands, slack)
         case Map("where"):

@@ -1,6 +1,7 @@
 """The bounds of results that combine many elements, in an order that is the engine's choice."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from compiler.bounds import Bounds
@@ -58,6 +59,34 @@ def of_factors(multiply, operands, slack):
     largest_part = multiply(*(np.maximum(size, 1) for size in sizes))  # which may overflow, in some order
     result = product.widened(error + largest_part * float(info.smallest_normal))
     return result.unknown_at((largest_part > info.max / 2) | reached(~np.isfinite(x.low) for x in operands))
+
+
+def of_spectra(prim, operands, slack):
+    """Any bin of a frame may be off by a share of the sum of the frame's magnitudes."""
+
+    def frame_sums(*arrays):
+        x, *window = (each.astype(float) for each in arrays)
+        return replace(prim, inverse=False).compute(x.sum(-1, keepdims=True), *window)[:, :, :1, :1]
+
+    dtype, (sizes, radii) = operands[0].dtype, zip(*map(_size_and_radius, operands))
+    info, total = np.finfo(dtype), frame_sums(*sizes)
+    inherited = sum(frame_sums(*sizes[:i], radius, *sizes[i + 1 :]) for i, radius in enumerate(radii))
+    share = 4 * float(info.eps) * prim.length.bit_length() + slack
+    error = (share * total + abs(inherited)) / (prim.length if prim.inverse else 1)
+    middle = Bounds.exactly(prim.compute(*(x.middle for x in operands)), dtype)
+    unknown = np.isnan(frame_sums(*(np.where(x.unknown, np.nan, 0) for x in operands)))
+    result = middle.widened(error + float(info.smallest_normal))
+    return result.unknown_at(np.broadcast_to(unknown | (total > info.max / 4), result.shape))
+
+
+def of_determinants(prim, x, slack):
+    """A determinant is linear in each row, and at most the product of the rows' lengths."""
+    size, radius = _size_and_radius(x)
+    lengths, share = np.linalg.norm(size, axis=2), 4 * x.shape[1] ** 2 * np.finfo(float).eps + slack
+    moved = lengths * (1 + share) + np.linalg.norm(radius, axis=2)
+    error = moved.prod(1) - lengths.prod(1) + np.finfo(float).smallest_normal
+    result = Bounds.exactly(prim.compute(x.middle)).widened(error)
+    return result.unknown_at(~np.isfinite(x.low).all((1, 2)))
 
 
 def _rounded(total, sizes, inherited, count, grain, slack):

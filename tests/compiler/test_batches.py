@@ -18,6 +18,7 @@ CONSTANTS |= {
     "across": ints(4, -1, 6),
     "cube": normal(1, 4, 6),
     "first": np.int64(0),
+    "long": np.int64(90),
 }
 SWAP = {"perm": [1, 0, 2]}
 NEGATED, KEPT = (graph([node(op, "h", op)], outputs=op) for op in ("Neg", "Identity"))
@@ -36,6 +37,12 @@ APART = {
         node("LSTM", "t W R", "_ last", hidden_size=3),
         node("Transpose", "last", **SWAP),
     ],
+    "determinant": [
+        node("Transpose", "h", "t", perm=[0, 2, 1]),
+        node("MatMul", "h t", "s"),
+        node("Det", "s"),
+    ],
+    "spectrum": [node("Unsqueeze", "h back", "s"), node("DFT", "s long")],
     "gather": [node("ArgMax", "h", "at", axis=1), node("Gather", "w at")],
     "checked divisor": [
         node("ArgMax", "h", "at", axis=1),
@@ -46,6 +53,7 @@ APART = {
 TOGETHER = {
     "mean": [node("ReduceMean", "h zero", "m"), node("Sub", "h m")],
     "softmax": [node("Softmax", "h", axis=0)],
+    "spectrum across": [node("Unsqueeze", "h back", "s"), node("DFT", "s _ first")],
     "running sum": [node("CumSum", "h first")],
     "reversal": [node("Slice", "h back far zero back")],
     "shuffle": [node("Reshape", "h across", "a"), node("Transpose", "a", **SWAP)],

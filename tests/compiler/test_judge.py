@@ -5,8 +5,9 @@ import pytest
 from compiler.bounds import Undecided
 from compiler.judge import assert_within, output_bounds
 from onnx import TensorProto
-from support import model, node, normal
+from support import ints, model, node, normal
 
+import onnxkiln
 from onnxkiln.frontend.source import read_graph
 
 
@@ -73,3 +74,19 @@ def test_float16_is_rounded_at_a_cast_and_not_between_nodes():
     x, back = np.array([2048], np.float16), node("Sub", "s x")
     assert bounds_of([node("Add", "x z", "s"), back], x=x, z=np.ones_like(x)).low == 1
     assert bounds_of([node("Cast", "z", "s", to=TensorProto.FLOAT16), back], x=x, z=floats(2049)).high == 0
+
+
+@pytest.mark.parametrize(
+    ("each", "feeds"),
+    [
+        (node("DFT", "x", inverse=1), {"x": normal(3, 101, 2)}),
+        (node("STFT", "x step w"), {"x": normal(2, 400, 1), "step": np.array(50), "w": normal(160)}),
+        (node("Det", "x"), {"x": normal(3, 6, 6)}),
+        (node("Col2Im", "x image block"), {"x": normal(2, 6, 9), "image": ints(11), "block": ints(3)}),
+    ],
+)
+def test_spectra_determinants_and_overlapping_sums_may_only_be_rounded(each, feeds):
+    bounds = bounds_of([each], **feeds)
+    (result,) = onnxkiln.InferenceSession(model([each], feeds), engine="native").run(None, feeds)
+    assert bounds.holds(result).all()
+    assert not bounds.holds(result + 0.01).any()

@@ -72,6 +72,16 @@ def test_det_pivots_and_takes_singular_matrices(x):
     check_op("Det", x, gives=np.linalg.det(x), rtol=1e-12, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("n", [2, 3, 4, 5, 8, 9, 38])
+def test_det_is_right_on_both_sides_of_a_panel(n, dtype):
+    x = normal(5, n, n, dtype=dtype)
+    expected = np.linalg.det(x.astype(np.float64)).astype(dtype)
+    x[1, -1], expected[1] = x[1, 0], 0
+    x[3, 0, -1] = expected[3] = np.nan
+    check_op("Det", x, gives=expected, rtol=1e-6 if dtype == np.float32 else 1e-11, atol=0)
+
+
 @pytest.mark.parametrize("shape", [(3,), (2, 3)])
 def test_det_refuses_what_is_not_square(shape):
     with pytest.raises(OperandError, match="square"):

@@ -80,6 +80,30 @@ def test_col2im_adds_up_overlapping_blocks(dtype):
     check(model(nodes, feeds), feeds, by_reference, atol=1e-5)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16, np.uint8, np.bool_])
+@pytest.mark.parametrize(
+    ("image", "block", "strides", "dilations", "pads"),
+    [
+        ([37], [5], [1], [2], [3, 9]),
+        ([2, 21], [4, 3], [1, 1], [1, 1], [5, 0, 4, 1]),
+        ([4, 5, 19], [2, 1, 3], [3, 2, 4], [1, 1, 3], [1, 0, 5, 0, 2, 1]),
+    ],
+)
+def test_col2im_adds_each_tap_at_its_place(image, block, strides, dilations, pads, dtype):
+    rank = len(image)
+    padded = np.add(image, pads[:rank]) + pads[rank:]
+    counts = (padded - (np.array(block) - 1) * dilations - 1) // strides + 1
+    x = np.rint(abs(normal(2, 3, *block, *counts)) * (0.4 if dtype == np.bool_ else 40)).astype(dtype)
+    taps, windows = np.split(np.indices(x.shape[2:]), 2)
+    places = [t * d + i * s for t, d, i, s in zip(taps, dilations, windows, strides)]
+    total = np.zeros((2, 3, *padded), dtype)
+    np.add.at(total, np.s_[:, :, *places], x)
+    expected = total[:, :, *(slice(low, low + n) for low, n in zip(pads, image))]
+    feeds, constants = {"x": x.reshape(2, -1, counts.prod())}, {"image": image, "block": block}
+    nodes = [node("Col2Im", "x image block", pads=pads, strides=strides, dilations=dilations)]
+    check(model(nodes, feeds, "y", constants, shapes=symbolic(feeds)), feeds, [expected])
+
+
 @pytest.mark.parametrize(
     ("each", "error", "message"),
     [

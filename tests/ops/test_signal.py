@@ -39,6 +39,57 @@ def test_long_transforms_keep_full_precision_whatever_their_factors(n):
     check(model([node("DFT", "x")], feeds), feeds, [expected], rtol=0, atol=1e-14 * n**0.5)
 
 
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_one_compilation_is_accurate_at_every_length(dtype, engine):
+    nodes = [node("DFT", "x", "forward"), node("DFT", "x", "back", inverse=1)]
+    proto = model(nodes, {"x": normal(1, 1, 2, dtype=dtype)}, "forward back", shapes={"x": ["rows", "n", 2]})
+    session = onnxkiln.InferenceSession(proto, engine=engine)
+    for n in [*range(1, 140), 29 * 31, 2048, 2049, 3000, 16_000, 16_001, 100_003]:
+        x = normal(1 + n % 19 if n < 3000 else 2, n, 2, dtype=dtype)
+        z = joined(x.astype(np.float64))
+        for result, expected in zip(session.run(None, {"x": x}), (np.fft.fft(z), np.fft.ifft(z))):
+            error = np.linalg.norm(joined(result) - expected) / np.linalg.norm(expected)
+            assert error < 6 * np.finfo(dtype).eps, n
+
+
+@pytest.mark.parametrize("rows", [0, 11])
+@pytest.mark.parametrize("n", [200, 1009])
+def test_a_sample_that_is_not_finite_spoils_only_its_own_signal(n, rows):
+    x = normal(11, n, 1)
+    expected = parted(np.fft.rfft(joined(x)))
+    x[1, 0], x[4, 7], x[10, -1] = np.inf, np.nan, -np.inf
+    expected[[1, 4, 10]] = np.nan
+    feeds = {"x": x[:rows]}
+    proto = model([node("DFT", "x", onesided=1)], feeds, shapes={"x": ["rows", n, 1]})
+    check(proto, feeds, [expected[:rows]], atol=3e-5)
+
+
+def test_a_spectrum_has_the_same_bits_alone_in_a_batch_and_on_any_threads():
+    feeds = {"x": normal(203, 360, 1)}
+    proto = model([node("DFT", "x")], feeds, shapes={"x": ["rows", 360, 1]})
+    results = []
+    for threads in (1, 3):
+        options = onnxkiln.SessionOptions()
+        options.intra_op_num_threads = threads
+        session = onnxkiln.InferenceSession(proto, options, engine=ENGINES[-1])
+        results += session.run(None, feeds)
+    np.testing.assert_array_equal(*results)
+    np.testing.assert_array_equal(session.run(None, {"x": feeds["x"][:1]})[0], results[0][:1])
+
+
+@pytest.mark.parametrize(
+    ("n", "step", "parts"), [(16, 4, 1), (5, 3, 2), (67, 20, 1), (16, 2**62, 1), (400, 160, 1), (401, 7, 2)]
+)
+def test_stft_of_a_fixed_window_is_right_for_short_and_long_frames(n, step, parts):
+    feeds, window = {"x": normal(3, 2000, parts)}, normal(n)
+    frames = np.lib.stride_tricks.sliding_window_view(joined(feeds["x"]), n, 1)[:, ::step]
+    spectra = (np.fft.rfft if parts == 1 else np.fft.fft)(frames * window)
+    nodes, constants = [node("STFT", "x step w", onesided=2 - parts)], {"step": step, "w": window}
+    proto = model(nodes, feeds, "y", constants, shapes={"x": ["batch", "time", parts]})
+    check(proto, feeds, [parted(spectra)], atol=5e-5)
+
+
 def test_opset_17_transforms_axis_one_of_any_shape():
     feeds = {"x": normal(2, 6, 3, 1)}
     proto = model([node("DFT", "x")], feeds, opset=17, shapes={"x": list("abcd")})
@@ -63,7 +114,7 @@ def test_stft_takes_a_real_signal_as_pytorch_exports_it():
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("n", [20, 400, 512])
+@pytest.mark.parametrize("n", [20, 400, 512, 2 * 521])
 def test_the_first_and_middle_bins_of_a_real_signal_are_exactly_real(n, engine):
     feeds = {"x": normal(3, n, 1)}
     session = onnxkiln.InferenceSession(model([node("DFT", "x", onesided=1)], feeds), engine=engine)

@@ -8,11 +8,16 @@ from onnxkiln.base import dtypes
 from onnxkiln.dims import Size
 from onnxkiln.inference.facts import Facts
 from onnxkiln.ir.control import Host, If, Loop
+from onnxkiln.ir.determinant import Determinant
 from onnxkiln.ir.elementwise import Cumulate, Map, Reduce
+from onnxkiln.ir.fourier import Fourier
 from onnxkiln.ir.graph import Node, Region, Value
 from onnxkiln.ir.indexing import Scatter
 from onnxkiln.ir.kernels import Conv, ConvTranspose, MatMul
+from onnxkiln.ir.overlap import OverlapAdd
 from onnxkiln.ir.trees import Trees
+
+_LONGEST_FRAME_BITS = 32
 
 
 def flops_by_node(facts: Facts) -> dict[str, Size | None]:
@@ -94,6 +99,14 @@ def _arithmetic(node: Node) -> Size | None:
             return x.size
         case Scatter(_, combiner), (_, updates, *_) if real and combiner:
             return updates.size
+        case Fourier((signals, frames, _, _), n), (x, *_):
+            # The customary 5 n log2(n), and half of that for real frames.
+            doublings = sum(dims.gt(n, 1 << power) for power in range(_LONGEST_FRAME_BITS))
+            return signals * frames * (5 * n * doublings * x.shape[-1] // 2)
+        case Determinant(), (x,):
+            return x.shape[0] * (2 * dims.product([x.shape[1]] * 3) // 3)
+        case OverlapAdd(), (x,) if real:
+            return x.size
         case Trees(forest), (x,):
             return x.shape[0] * len(forest.roots)
         case Host(), _ if real:

@@ -9,9 +9,11 @@ from onnxkiln.base import dtypes
 from onnxkiln.base.dtypes import FLOAT64, INT64
 from onnxkiln.dims import Size
 from onnxkiln.errors import OperandError
+from onnxkiln.ir.determinant import Determinant
 from onnxkiln.ops.broadcasting import exactly, fitted
 from onnxkiln.ops.registry import op
 from onnxkiln.tensor import Tensor
+from onnxkiln.tensor.core import apply
 
 op("MatMul")(tn.matmul)
 
@@ -102,24 +104,10 @@ def grouped_matmul(
 
 @op("Det", since=11)
 def det(x: Tensor) -> Tensor:
-    """Gaussian elimination with partial pivoting. In float64, so that partial products stay in range."""
     square = x.rank >= 2 and dims.eq(x.shape[-2], x.shape[-1])
     tn.require(square, "expected square matrices, found shape {}", x.shape)
+    if not dtypes.is_float(x.dtype):
+        raise OperandError(f"expected matrices of floats, found {dtypes.NAMES[x.dtype]}")
     batch, n = dims.product(x.shape[:-2]), tn.agreed("the matrices' sides", *x.shape[-2:])
-    matrices = tn.reshape(tn.cast(x, FLOAT64), [batch, n, n])
-    _, product = _iterate(n, [matrices, tn.full([batch, 1, 1], 1, FLOAT64)], _eliminate)
-    return tn.reshape(tn.cast_lazily(product, x.dtype), x.shape[:-2])
-
-
-def _eliminate(k: Size, a: Tensor, product: Tensor) -> list[Tensor]:
-    """Clear column `k` below the diagonal, and multiply its pivot into the determinant."""
-    batch, n, _ = a.shape
-    rows = tn.along(tn.iota(n), 1, 3)
-    best = tn.argmax(tn.where(rows >= k, abs(tn.narrow(a, 2, k, 1)), -1), 1, keepdims=True)
-    order = tn.where(tn.equal(rows, k), best, tn.where(tn.equal(rows, best), k, rows))
-    a = tn.gather(a, [tn.along(tn.iota(batch), 0, 2), tn.squeeze(order, 2)])
-    column = tn.narrow(a, 2, k, 1)
-    pivot = tn.narrow(column, 1, k, 1)
-    factors = column / tn.where(tn.equal(pivot, 0), 1, pivot)
-    reduced = tn.where(rows > k, a - factors * tn.narrow(a, 1, k, 1), a)
-    return [reduced, product * tn.where(tn.equal(best, k), pivot, -pivot)]
+    products = apply(Determinant(), tn.reshape(tn.widen(x), [batch, n, n]))
+    return tn.reshape(tn.cast_lazily(products, x.dtype), x.shape[:-2])

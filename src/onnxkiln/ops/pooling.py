@@ -6,14 +6,17 @@ from typing import Any, Self
 
 from onnxkiln import dims
 from onnxkiln import tensor as tn
+from onnxkiln.base import dtypes
 from onnxkiln.base.dtypes import INT64, STRING
 from onnxkiln.dims import Shape, Size
 from onnxkiln.errors import ModelError, OperandError
-from onnxkiln.ir.scalars import identity
+from onnxkiln.ir.overlap import OverlapAdd
+from onnxkiln.ir.scalars import identity, sum_type
 from onnxkiln.ops.broadcasting import exactly
 from onnxkiln.ops.registry import choice, op
 from onnxkiln.ops.window import Window
 from onnxkiln.tensor import Operand, Tensor
+from onnxkiln.tensor.core import apply
 from onnxkiln.tensor.shaping import SHORT_AXIS, first_windows
 
 
@@ -221,9 +224,9 @@ def col2im(
     fits = dims.all_of(dims.eq(x.shape[1], channels * block), dims.eq(x.shape[2], dims.product(counts)))
     tn.require(fits, "an input of shape {} does not hold {} blocks of shape {}", x.shape, counts, taps)
 
-    places = [window.places(axis, counts) for axis in range(len(taps))]
-    columns = tn.move_axis(tn.reshape(x, [batch * channels, *taps, *counts]), 0, -1)
-    total = tn.scatter(tn.full([*padded, batch * channels], 0, x.dtype), places, columns, "add")
-    for axis, ((before, _), n) in enumerate(zip(window.pads, image.shape[2:])):
-        total = tn.narrow(total, axis, before, n)
-    return tn.reshape(tn.move_axis(total, -1, 0), image.shape)
+    addends = tn.widen(x) if dtypes.is_float(x.dtype) else tn.cast(x, INT64)
+    total = sum_type(addends.dtype, dims.bounds(block)[1])
+    steps = tuple(window.strides), tuple(window.dilations), tuple(before for before, _ in window.pads)
+    prim = OverlapAdd((batch * channels, *image.shape[2:]), total, *steps)
+    sums = apply(prim, tn.reshape(addends, [batch * channels, *taps, *counts]))
+    return tn.reshape(tn.cast_lazily(sums, x.dtype), image.shape)

@@ -11,97 +11,63 @@ import numpy as np
 from onnxkiln import dims
 from onnxkiln import tensor as tn
 from onnxkiln.base import dtypes
-from onnxkiln.base.dtypes import FLOAT64, INT64, DType
+from onnxkiln.base.dtypes import FLOAT64, Array, DType
 from onnxkiln.dims import Size
 from onnxkiln.errors import OperandError
+from onnxkiln.ir.fourier import Fourier, has_small_factors
 from onnxkiln.ops.reductions import one_axis
 from onnxkiln.ops.registry import choice, op
 from onnxkiln.tensor import Tensor
+from onnxkiln.tensor.core import apply
+from onnxkiln.tensor.shaping import first_windows
 
-_LONGEST_DIRECT = 64
-"""Up to this length, one matrix product beats two smaller ones with twiddles between them."""
-_LONGEST_DIRECT_PRIME = 512
-
-
-def _counting(n: Size) -> Tensor:
-    """`iota`, but a constant where it can be, so that tables made from it are computed only once."""
-    return tn.constant(np.arange(n, dtype=INT64)) if isinstance(n, int) else tn.iota(n)
+_MOST_PRODUCTS = 64
+"""Up to this many bins times parts, a matrix product is faster than an FFT."""
+_MOST_PRODUCTS_WITH_LARGE_FACTOR = 256
 
 
-def _products(rows: Size, columns: Size) -> Tensor:
-    flat = _counting(rows * columns)
-    return tn.reshape((flat / columns) * (flat % columns), [rows, columns])
+def _transform(
+    x: Tensor, n: Size, step: Size, bins: Size, window: Tensor | None = None, *, inverse: bool = False
+) -> Tensor:
+    """Frames of `n` samples to spectra: [signals, samples, parts] to [signals, frames, bins, 2]."""
+    signals, samples, parts = x.shape
+    windows = [] if window is None else [window]
+    if not dtypes.is_float(tn.same_dtype(x, *windows)):
+        raise OperandError(f"expected a signal of floats, found {dtypes.NAMES[x.dtype]}")
+    shape = (signals, (samples - n) // step + 1, bins, 2)
+    if isinstance(n, int) and isinstance(step, int) and step <= n:
+        most = _MOST_PRODUCTS if has_small_factors(n) else _MOST_PRODUCTS_WITH_LARGE_FACTOR
+        if int(bins * parts) <= most:
+            matrix = tn.constant(_matrix(n, int(bins), inverse)[:, : int(parts)], x.dtype)
+            if window is not None:
+                matrix *= tn.reshape(window, [n, 1, 1, 1])
+            frames = x if samples == n else first_windows(x, [shape[1], 1], [n, parts], [step, 1], [1, 1])
+            rows = tn.reshape(frames, [*shape[:2], n * parts])
+            return tn.reshape(tn.matmul(rows, tn.reshape(matrix, [n * parts, bins * 2])), shape)
+    return apply(Fourier(shape, n, step, inverse), x, *windows)
 
 
-def _roots(powers: Tensor, n: Size, dtype: DType) -> tuple[Tensor, Tensor]:
-    """The parts of exp(-2πi * powers / n). Whole turns are dropped first, while that is exact.
+def _matrix(n: int, bins: int, inverse: bool) -> Array:
+    """What each part of each sample adds to each part of each bin: [n, 2, bins, 2].
 
     Half a turn is exactly real, or rounding would choose between π and -π for the phase of the last bin.
     """
-    steps = powers % n
-    angle = tn.cast(steps, FLOAT64) * -math.tau / n
-    return tn.cast(tn.cos(angle), dtype), tn.cast(tn.where(tn.equal(2 * steps, n), 0, tn.sin(angle)), dtype)
+    steps = np.outer(np.arange(n), np.arange(bins)) % n
+    angle = steps * (math.tau if inverse else -math.tau) / n
+    real, imaginary = np.cos(angle), np.where(2 * steps == n, 0, np.sin(angle))
+    matrix = np.stack([np.stack([real, imaginary], -1), np.stack([-imaginary, real], -1)], 1)
+    return matrix / n if inverse else matrix
 
 
-def _times(x: Tensor, real: Tensor, imaginary: Tensor) -> Tensor:
-    a = tn.at(x, -1, 0)
-    if x.shape[-1] == 1:
-        return tn.stack([a * real, a * imaginary], -1)
-    b = tn.at(x, -1, 1)
-    return tn.stack([a * real - b * imaginary, a * imaginary + b * real], -1)
+def _whole_transform(x: Tensor, bins: Size, *, inverse: bool = False) -> Tensor:
+    """[..., n, parts] becomes [..., bins, 2]."""
+    *batch, n, parts = x.shape
+    y = _transform(tn.reshape(x, [dims.product(batch), n, parts]), n, 1, bins, inverse=inverse)
+    return tn.reshape(y, [*batch, bins, 2])
 
 
 def _conjugate(x: Tensor) -> Tensor:
     return x if x.shape[-1] == 1 else x * tn.constant([1, -1], x.dtype)
-
-
-def _transform(x: Tensor, bins: Size | None = None) -> Tensor:
-    """The first `bins` of the DFT, or all: [..., n, parts] becomes [..., bins, 2]."""
-    *batch, n, parts = x.shape
-    bins = n if bins is None else bins
-    rows = tn.reshape(x, [dims.product(batch), n, parts])
-    if not isinstance(n, int) or n <= _LONGEST_DIRECT:
-        y = _by_matrix(rows, bins)
-    elif factor := next((k for k in range(math.isqrt(n), 1, -1) if n % k == 0), None):
-        y = _by_factors(rows, factor, n // factor)
-    else:
-        y = _by_matrix(rows, bins) if n <= _LONGEST_DIRECT_PRIME else _by_chirp(rows, n)
-    return tn.reshape(tn.narrow(y, 1, 0, bins), [*batch, bins, 2])
-
-
-def _by_matrix(x: Tensor, bins: Size) -> Tensor:
-    count, n, parts = x.shape
-    real, imaginary = _roots(_products(n, bins), n, x.dtype)
-    blocks = [tn.stack(pair, -1) for pair in ([real, imaginary], [-imaginary, real])[: int(parts)]]
-    matrix = tn.reshape(tn.stack(blocks, 1), [n * parts, bins * 2])
-    return tn.reshape(tn.matmul(tn.reshape(x, [count, n * parts]), matrix), [count, bins, 2])
-
-
-def _by_factors(x: Tensor, height: int, width: int) -> Tensor:
-    """Cooley and Tukey: lay the signal out in rows, then transform its columns, twiddle, and its rows."""
-    count, n, parts = x.shape
-    swap = [0, 2, 1, 3]
-    columns = _transform(tn.transpose(tn.reshape(x, [count, height, width, parts]), swap))
-    twiddled = _times(columns, *_roots(_products(width, height), n, x.dtype))
-    return tn.reshape(tn.transpose(_transform(tn.transpose(twiddled, swap)), swap), [count, n, 2])
-
-
-def _by_chirp(x: Tensor, n: int) -> Tensor:
-    """Bluestein: a transform of prime length is a convolution, which may be done at any longer length."""
-    longer = 1 << (2 * n - 2).bit_length()
-    i = _counting(longer)
-    distance = tn.minimum(i, longer - i)
-    wave = _roots(distance * distance, 2 * n, x.dtype)
-    chirp = [tn.narrow(part, 0, 0, n) for part in wave]
-    response = _transform(_conjugate(tn.stack(wave, -1)))
-    spectrum = _times(
-        _transform(_fitted(_times(x, *chirp), longer)), *(tn.at(response, -1, k) for k in (0, 1))
-    )
-    return _times(_fitted(_inverse(spectrum), n), *chirp)
-
-
-def _inverse(x: Tensor) -> Tensor:
-    return _conjugate(_transform(_conjugate(x))) / x.shape[-2]
 
 
 def _fitted(x: Tensor, n: Size) -> Tensor:
@@ -154,12 +120,12 @@ def dft(
     natural = 2 * (x.shape[along] - 1) if inverse and onesided else x.shape[along]
     n = _positive("the length of the transform", natural if dft_length is None else dft_length.as_size())
     if not inverse:
-        y = _transform(_fitted(signal, n), _bins(x, n, onesided))
+        y = _whole_transform(_fitted(signal, n), _bins(x, n, onesided))
     elif onesided:
         tn.require(dims.eq(x.shape[-1], 2), "a one-sided spectrum must be complex, not shape {}", x.shape)
-        y = tn.narrow(_inverse(_mirrored(signal, n)), -1, 0, 1)
+        y = tn.narrow(_whole_transform(_mirrored(signal, n), n, inverse=True), -1, 0, 1)
     else:
-        y = _inverse(_fitted(signal, n))
+        y = _whole_transform(_fitted(signal, n), n, inverse=True)
     return tn.move_axis(y, -2, along)
 
 
@@ -188,11 +154,8 @@ def stft(
     n = _positive("the frame length", tn.agreed("the window and frame_length", *given or [x.shape[1]]))
     step = _positive("frame_step", frame_step.as_size())
     tn.require(dims.le(n, x.shape[1]), "a frame of {} does not fit a signal of length {}", n, x.shape[1])
-    starts = tn.iota((x.shape[1] - n) // step + 1) * step
-    frames = tn.gather(_as_signal(x), [tn.unsqueeze(starts, 1) + tn.iota(n)], 1)
-    if window is not None:
-        frames *= tn.reshape(window, [n, 1])
-    return _transform(frames, _bins(x, n, onesided))
+    window = None if window is None else tn.reshape(window, [n])
+    return _transform(_as_signal(x), n, step, _bins(x, n, onesided), window)
 
 
 def _output_type(code: int) -> DType:

@@ -13,10 +13,13 @@ from onnxkiln.base.dtypes import BOOL
 from onnxkiln.compiler.target import Target
 from onnxkiln.dims import Size, Symbol
 from onnxkiln.ir.control import Check, Guard, If, Loop, Read
+from onnxkiln.ir.determinant import Determinant
 from onnxkiln.ir.elementwise import Bitcast, Cast, Cumulate, Map, Reduce
+from onnxkiln.ir.fourier import Fourier
 from onnxkiln.ir.graph import Node, Region, Value
 from onnxkiln.ir.indexing import Bound, Broadcast, Concat, Gather, Pad, Reshape, Slice, Transpose, Windows
 from onnxkiln.ir.kernels import Argsort, Conv, ConvTranspose, MatMul
+from onnxkiln.ir.overlap import OverlapAdd
 from onnxkiln.ir.trees import Trees
 
 
@@ -159,6 +162,10 @@ class _Proof:
             case MatMul() if axis != last - position:
                 moved = axis + len(new) - len(old)
             case Conv() | ConvTranspose() | Trees() if position == axis == 0:
+                moved = axis
+            case Fourier(_, length, step) if position == axis == 0 and not self._counts(length, step):
+                moved = axis
+            case Determinant() | OverlapAdd() if axis == 0:
                 moved = axis
             case Transpose(_, order):
                 moved = order.index(axis)

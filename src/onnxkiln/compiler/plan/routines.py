@@ -7,14 +7,17 @@ from onnxkiln import dims
 from onnxkiln.base.dtypes import INT64, UINT64, suffix
 from onnxkiln.compiler.buffers import Buffer
 from onnxkiln.compiler.kernels import Pointer
-from onnxkiln.compiler.plan import trees
+from onnxkiln.compiler.plan import numerics, trees
 from onnxkiln.compiler.program import THREADS, Draw, Fetch, Routine, Step, Verify
 from onnxkiln.dims import Size, Symbol
 from onnxkiln.ir.control import Check
+from onnxkiln.ir.determinant import Determinant
 from onnxkiln.ir.elementwise import Cumulate
+from onnxkiln.ir.fourier import Fourier
 from onnxkiln.ir.graph import Node, Prim
 from onnxkiln.ir.indexing import Bound
 from onnxkiln.ir.kernels import Argsort, Entropy, NonZero, RunNumber
+from onnxkiln.ir.overlap import OverlapAdd
 from onnxkiln.ir.trees import Trees
 from onnxkiln.tensor.trace import constant
 
@@ -87,4 +90,7 @@ ROUTINES: dict[type[Prim], Callable[..., list[Step]]] = {
     Entropy: lambda _, call: [Draw(call.output)],
     RunNumber: lambda _, call: [Draw(call.output, seeded=True)],
     Trees: _trees,
+    Fourier: numerics.fourier,
+    Determinant: numerics.determinant,
+    OverlapAdd: numerics.overlap_add,
 }
