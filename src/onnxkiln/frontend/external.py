@@ -30,8 +30,9 @@ class ModelFiles:
         if self.path is None:
             raise ValueError("open the model by its path")
         path = located(self.path, location)
-        hold = path.stat().st_size >= BLOCK and has_spare_handles()
-        return self.opened.setdefault(location, File(path, hashed=self.hashed, hold=hold))
+        if path.stat().st_size < BLOCK:
+            return self.opened.setdefault(location, Memory(path.read_bytes()))
+        return self.opened.setdefault(location, File(path, hashed=self.hashed, hold=has_spare_handles()))
 
 
 def located(model_path: Path, location: str) -> Path:

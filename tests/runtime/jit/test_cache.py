@@ -1,13 +1,18 @@
 import json
 import os
+import pickle
+import platform
 import resource
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 from support import assert_same, model, node, normal
@@ -15,6 +20,7 @@ from support import assert_same, model, node, normal
 from onnxkiln import FallbackWarning, InferenceSession, ToolchainError
 from onnxkiln.base import cpu
 from onnxkiln.cli import main
+from onnxkiln.runtime.jit import toolchain
 
 FEEDS, W = {"x": normal(4, 30)}, normal(30, 20)
 PROTO = model([node("MatMul", "x w")], FEEDS, constants={"w": W})
@@ -146,11 +152,11 @@ def test_several_processes_compile_one_model_at_once(folder):
 
 
 def test_a_scratch_folder_that_a_killed_process_left_is_removed_in_time(folder):
-    (folder / "scratch-abcd1234").mkdir(parents=True)
-    (folder / "scratch-abcd1234" / "half.bin").write_bytes(b"half")
+    (folder / "onnxkiln-scratch-abcd1234").mkdir(parents=True)
+    (folder / "onnxkiln-scratch-abcd1234" / "half.bin").write_bytes(b"half")
     aged(folder, 10**6)
     check_runs("native")
-    assert not list(folder.glob("scratch-*"))
+    assert not list(folder.glob("onnxkiln-scratch-*"))
 
 
 def test_a_full_disk_is_an_error_that_passes(folder):
@@ -208,3 +214,64 @@ def test_nothing_is_loaded_from_a_folder_that_others_can_write_to(folder):
         path.write_bytes(b"planted")
     check_runs("native")
     assert {path.read_bytes() for path in private.iterdir()} == {b"planted"}
+
+
+def test_a_folder_of_the_users_is_no_scratch_folder(folder):
+    (mine := folder / "scratch-projects").mkdir(parents=True)
+    aged(folder, 3 * 24 * 3600)
+    check_runs("native")
+    assert mine.exists()
+
+
+def test_a_new_compiler_behind_a_wrapper_is_noticed(tmp_path, monkeypatch):
+    (compiler := tmp_path / "cc").write_text("#!/bin/sh")
+    compiler.chmod(0o755)
+    monkeypatch.setenv("ONNXKILN_CC", f"nice {compiler} -O1")
+    before = toolchain.identity()
+    compiler.write_text("#!/bin/sh\n# upgraded")
+    assert toolchain.identity() != before
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86's rounding mode")
+def test_constants_that_were_folded_in_another_rounding_mode_are_not_reused(folder):
+    nodes = [node("Add", "one tiny", "sum"), node("Ceil", "sum", "factor"), node("Mul", "x factor")]
+    constants = {"one": np.float32(1), "tiny": np.float32(1e-10)}
+    onnx.save(model(nodes, FEEDS, constants=constants), "model.onnx")
+    upwards = "import ctypes, numpy; ctypes.CDLL('libm.so.6').fesetround(0x800)"
+    subprocess.run([sys.executable, "-c", upwards + SCRIPT, "model.onnx"], check=True)
+    assert_same(InferenceSession("model.onnx").run(None, FEEDS), [FEEDS["x"]])
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_small_external_data_may_be_deleted(folder, is_cached):
+    proto = model([node("MatMul", "x w", "inner"), node("Neg", "inner")], FEEDS, constants={"w": W})
+    onnx.save(proto, "model.onnx", save_as_external_data=True, location="w.bin", size_threshold=0)
+    if is_cached:
+        InferenceSession("model.onnx")
+    session = InferenceSession("model.onnx")
+    os.remove("w.bin")
+    assert_same(session.run(["inner"], FEEDS), [FEEDS["x"] @ W], atol=1e-5)
+    assert_same(pickle.loads(pickle.dumps(session)).run(None, FEEDS), [-FEEDS["x"] @ W], atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_fork_does_not_hold_up_a_compiler_that_is_starting(tmp_path, monkeypatch):
+    piped, pipe = threading.Event(), os.pipe
+
+    def slow_pipe():
+        ends = pipe()
+        piped.set()
+        time.sleep(0.1)
+        return ends
+
+    monkeypatch.setattr(os, "pipe", slow_pipe)
+    (compiling := threading.Thread(target=toolchain.run, args=(["true"], str(tmp_path)))).start()
+    piped.wait()
+    if not (child := os.fork()):
+        time.sleep(60)
+        os._exit(0)
+    compiling.join(30)
+    is_stuck = compiling.is_alive()
+    os.kill(child, signal.SIGKILL)
+    os.waitpid(child, 0)
+    assert not is_stuck

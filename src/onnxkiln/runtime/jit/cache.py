@@ -17,6 +17,10 @@ from onnxkiln.frontend.source import Audience
 from onnxkiln.runtime.jit import toolchain, upkeep
 from onnxkiln.runtime.jit.transient import transient_folder
 
+_OWN_SUFFIXES = (".py", ".h", ".c", ".txt", ".json", ".jsonl")
+_LONGEST_WAIT_SECONDS = 120
+"""For another process that compiles the same code. After that it is compiled here too."""
+
 
 def folder() -> Path:
     """Its files get run, so in a folder that others can write to, each user has a private one."""
@@ -45,16 +49,17 @@ def key(*parts: str | bytes) -> str:
 def own_code() -> bytes:
     """A digest of onnxkiln itself."""
     walk = os.walk(Path(__file__).parents[2])
-    files = sorted(
-        Path(top, n) for top, _, names in walk for n in names if n.endswith((".py", ".h", ".c", ".txt"))
-    )
+    files = sorted(Path(top, n) for top, _, names in walk for n in names if n.endswith(_OWN_SUFFIXES))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).digest()
 
 
 @contextmanager
 def writing(audience: Audience) -> Iterator[Path]:
     """A scratch folder. The files left in it join the cache afterwards, in the order of their names."""
-    with _as_toolchain_error(), tempfile.TemporaryDirectory(prefix="scratch-", dir=folder()) as scratch:
+    with (
+        _as_toolchain_error(),
+        tempfile.TemporaryDirectory(prefix=upkeep.SCRATCH_PREFIX, dir=folder()) as scratch,
+    ):
         yield Path(scratch)
         for path in sorted(filter(Path.is_file, Path(scratch).iterdir())):
             if audience != "anyone":
@@ -106,7 +111,7 @@ def compile_library(units: Sequence[str], audience: Audience) -> bytes:
 
     with ExitStack() as held:
         with suppress(ToolchainError), _as_toolchain_error():
-            held.enter_context(FileLock(folder() / f"{name}.lock"))
+            held.enter_context(FileLock(folder() / f"{name}.lock", timeout=_LONGEST_WAIT_SECONDS))
         if (library := _cached_library(name)) is None:
             library = _compile(name, units)
             with suppress(ToolchainError), writing(audience) as scratch:

@@ -1,7 +1,9 @@
 """What the cache keeps so that a session starts without reading its model: ports, plans and weights."""
 
 import hashlib
+import math
 import pickle
+import sys
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -43,7 +45,13 @@ class _Entry(NamedTuple):
 
 
 def _entry_name(source: Source, key: object) -> str:
-    return f"{cache.key(cache.own_code(), source.digest, repr(key))}.entry"
+    return f"{cache.key(cache.own_code(), source.digest, repr((key, _float_mode())))}.entry"
+
+
+def _float_mode() -> tuple[float, ...]:
+    """Constants are folded as the calling thread rounds, and some libraries have it flush subnormals."""
+    tiny, subnormal = sys.float_info.min, math.ulp(0.0)
+    return 1 + tiny, 1 - tiny, -1 - tiny, tiny / 2, subnormal / tiny
 
 
 def _pack_name(source: Source, pack: str) -> str:

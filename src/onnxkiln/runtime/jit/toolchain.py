@@ -14,6 +14,7 @@ from tempfile import TemporaryDirectory
 
 from onnxkiln.errors import ToolchainError
 from onnxkiln.ort.options import usable_cores
+from onnxkiln.runtime.jit import processes
 
 # No -ffast-math: NaN, infinity and rounding must behave as they do in NumPy.
 FLAGS = ["-std=c11", "-O2", "-g0", "-fPIC", "-fno-math-errno", "-fwrapv", "-fomit-frame-pointer"]
@@ -54,13 +55,14 @@ def zig() -> str:
 
 
 def identity() -> str:
-    """Changes whenever the compiler or its flags do."""
+    """Changes whenever the compiler or its flags do, also behind a wrapper such as `ccache`."""
     program, *flags = command()
     try:
-        status = os.stat(program)
+        wrapped = filter(None, map(shutil.which, takewhile(lambda word: not word.startswith("-"), flags)))
+        statuses = [os.stat(path) for path in (program, *(wrapped if "ONNXKILN_CC" in os.environ else ()))]
     except OSError as error:
         raise ToolchainError(f"cannot find the C compiler {program}: {error.strerror}") from error
-    return f"{program} {status.st_size} {status.st_mtime_ns} {flags}"
+    return f"{program} {[(status.st_size, status.st_mtime_ns) for status in statuses]} {flags}"
 
 
 def build(sources: Sequence[Path], library: Path) -> None:
@@ -88,15 +90,20 @@ def build(sources: Sequence[Path], library: Path) -> None:
 def run(arguments: Sequence[str | Path], scratch: str, kept: str | None = None) -> None:
     """Run a compiler. What it makes from the sources goes in `scratch`, and zig's own libraries in `kept`."""
     folders = {"TMPDIR": scratch, "ZIG_LOCAL_CACHE_DIR": scratch, "ZIG_GLOBAL_CACHE_DIR": kept or scratch}
-    environment = os.environ | folders
+    pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True, "errors": "replace"}
     try:
-        done = subprocess.run(arguments, env=environment, capture_output=True, text=True, errors="replace")
+        compiler = processes.start(arguments, env=os.environ | folders, **pipes)
     except OSError as error:
         raise ToolchainError(f"cannot start the C compiler {arguments[0]}: {error.strerror}") from error
-    if done.returncode and _DIAGNOSTIC.search(done.stderr):
+    with compiler:
+        try:
+            _, messages = compiler.communicate()
+        finally:
+            compiler.kill()  # only if the wait was interrupted
+    if compiler.returncode and _DIAGNOSTIC.search(messages):
         raise CodeRejected(
             f"the C compiler {arguments[0]} rejected the generated code. This is a bug in onnxkiln:"
-            f" please report it, and use engine='numpy' meanwhile.\n{done.stderr[:2000]}"
+            f" please report it, and use engine='numpy' meanwhile.\n{messages[:2000]}"
         )
-    if done.returncode:
-        raise ToolchainError(f"the C compiler {arguments[0]} failed:\n{done.stderr[:2000]}")
+    if compiler.returncode:
+        raise ToolchainError(f"the C compiler {arguments[0]} failed:\n{messages[:2000]}")

@@ -11,8 +11,9 @@ from pathlib import Path
 
 from onnxkiln.errors import InputError
 
+SCRATCH_PREFIX = "onnxkiln-scratch-"
 _OURS = re.compile(
-    r"[0-9a-f]{40}(?=(\.\d+)?\.(c|so|sum|lock|json|entry|bin)$)|scratch-\w{8}$|onnxkiln-toolchain$"
+    r"[0-9a-f]{40}(?=(\.\d+)?\.(c|so|sum|lock|json|entry|bin)$)|onnxkiln-(scratch-\w{8}|toolchain)$"
 )
 """The folder may be one that holds other things too."""
 _DEFAULT_MEGABYTES = 4096
@@ -21,7 +22,7 @@ _ABANDONED_SECONDS = 24 * 3600
 
 
 @dataclass
-class Entry:
+class Item:
     """Files that are only of use together."""
 
     paths: list[Path] = field(default_factory=list)
@@ -30,7 +31,7 @@ class Entry:
 
     @property
     def is_scratch(self) -> bool:
-        return self.paths[0].name.startswith("scratch-")
+        return self.paths[0].name.startswith(SCRATCH_PREFIX)
 
     def remove(self) -> None:
         """A process that has a file mapped keeps its contents."""
@@ -48,9 +49,9 @@ def limit() -> int:
     return int(text) << 20
 
 
-def items(folder: Path) -> list[Entry]:
+def items(folder: Path) -> list[Item]:
     """Oldest first."""
-    found: defaultdict[str, Entry] = defaultdict(Entry)
+    found: defaultdict[str, Item] = defaultdict(Item)
     for path in folder.iterdir() if folder.is_dir() else ():
         with suppress(FileNotFoundError):  # another process is tidying up too
             if name := _OURS.match(path.name):
