@@ -117,3 +117,26 @@ def test_a_pattern_sees_that_a_lazy_constant_was_narrow():
     nodes = [node("Cast", "w", "wide", to=TensorProto.FLOAT), node("MatMul", "x wide")]
     assert operations_after([looking], nodes, {"w": normal(40, 50, dtype=np.float16)}) == ["MatMul"]
     assert seen == [np.float16]
+
+
+def test_one_query_reads_its_keys_in_place():
+    feeds = {"q": normal(3, 1, 20), "k": normal(3, 50, 20)}
+    proto = model([node("Transpose", "k", "t", perm=[0, 2, 1]), node("MatMul", "q t")], feeds)
+    assert "MatMul" not in printed("rewrite", proto)
+    check(proto, feeds, atol=1e-5)
+
+
+def test_a_fed_table_is_packed_only_for_enough_queries():
+    table = {"t": normal(50, 20)}
+    proto = model([node("Gemm", "q t", transB=1)], {"q": normal(1, 20)} | table, shapes={"q": ["n", 20]})
+    assert all(name in printed("lower", proto) for name in ("If", "Reduce", "Contract"))
+    for rows in (0, 1, 2, 3, 70):
+        check(proto, {"q": normal(rows, 20)} | table, atol=1e-5)
+
+
+def test_a_large_pool_goes_one_axis_at_a_time():
+    feeds = {"x": normal(2, 3, 17, 20)}
+    window = {"kernel_shape": [5, 4], "strides": [2, 1], "pads": [2, 1, 1, 2]}
+    for pool in (node("MaxPool", "x", dilations=[1, 2], **window), node("AveragePool", "x", **window)):
+        assert printed("rewrite", model([pool], feeds)).count("Reduce<") >= 2
+        check(model([pool], feeds), feeds, atol=1e-6)

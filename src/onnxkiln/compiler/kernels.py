@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from onnxkiln.base.dtypes import DType
 from onnxkiln.compiler.buffers import Buffer
@@ -75,6 +76,19 @@ class NestSchedule:
 
 
 @dataclass(frozen=True)
+class TransposeSchedule:
+    """A task copies one tile. A row of it is a run in the target, and a column is a run in the source."""
+
+    task_loops: tuple[Local, ...]
+    target: Pointer
+    target_pitch: Size
+    source: Pointer
+    source_pitch: Size
+    rows: Size
+    columns: Size
+
+
+@dataclass(frozen=True)
 class Microkernel:
     """Sums of `rows` rows by `panels` panels, held in registers while the depth goes by."""
 
@@ -128,6 +142,11 @@ class GemmSchedule:
     macrokernel: Macrokernel
     vector: VectorLoop | None
     """For the columns of the epilogue."""
+    column_step: Size | None
+    """If a block is finished on the stack and then transposed into place: the step between columns."""
+
+
+Schedule: TypeAlias = NestSchedule | TransposeSchedule | GemmSchedule
 
 
 @dataclass(frozen=True)
@@ -147,5 +166,5 @@ class Kernel:
     parameters: tuple[Buffer, ...]
     written: frozenset[Buffer]
     work: Nest | Gemm
-    schedule: NestSchedule | GemmSchedule
+    schedule: Schedule
     cost: Cost

@@ -10,7 +10,7 @@ from onnxkiln.compiler import program as steps
 from onnxkiln.compiler.buffers import Buffer, BufferView
 from onnxkiln.compiler.expr import Apply, Const, Element, Expr, Position, Reduction, Store, VectorLoop
 from onnxkiln.compiler.indices import Local, generic_index
-from onnxkiln.compiler.kernels import Gemm, GemmSchedule, Kernel, Nest, NestSchedule, Pointer
+from onnxkiln.compiler.kernels import Gemm, GemmSchedule, Kernel, Nest, Pointer, Schedule, TransposeSchedule
 from onnxkiln.compiler.plan.placement import view_of
 from onnxkiln.compiler.plan.planner import FusionPlan
 from onnxkiln.compiler.program import FusionGroup, Program, Step
@@ -148,10 +148,14 @@ class _ProgramPrinter:
     def _place(self, view: BufferView, shape: Shape) -> str:
         return f"{self._name(view.buffer)}[{view.address(generic_index(shape))}]"
 
-    def _schedule(self, schedule: NestSchedule | GemmSchedule) -> Iterator[str]:
+    def _schedule(self, schedule: Schedule) -> Iterator[str]:
         yield f"tasks: {_loops(schedule.task_loops)}"
+        if isinstance(schedule, TransposeSchedule):
+            yield f"transposed tile: {schedule.rows} rows, {schedule.columns} columns"
+            return
         if isinstance(schedule, GemmSchedule):
-            yield f"block: {schedule.block_rows} rows, {schedule.block_columns} columns"
+            stored = "" if schedule.column_step is None else ", stored transposed"
+            yield f"block: {schedule.block_rows} rows, {schedule.block_columns} columns{stored}"
             shapes = (f"{x.rows}x{x.panels * x.vectors * x.lanes}" for x in schedule.macrokernel.microkernels)
             yield f"microkernels: {', '.join(shapes)}"
         yield f"innermost: {_vector(schedule.vector)}"

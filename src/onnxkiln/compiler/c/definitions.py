@@ -19,6 +19,7 @@ from onnxkiln.compiler.kernels import (
     Nest,
     NestSchedule,
     Pointer,
+    TransposeSchedule,
 )
 from onnxkiln.compiler.program import Launch, Routine
 from onnxkiln.compiler.target import Target
@@ -27,6 +28,7 @@ from onnxkiln.ir.graph import Value
 from onnxkiln.tensor.trace import identity_of
 
 _ALWAYS = ("kiln_run.h", "kiln_scalar.h", "kiln_vector.h", "kiln_math.h", "kiln_integer.h")
+_TRANSPOSE = "kiln_transpose.h"
 _NAMED_ORIGINS = 3
 
 
@@ -98,7 +100,12 @@ class Definitions:
         match kernel.work, kernel.schedule:
             case Nest() as nest, NestSchedule() as schedule:
                 kernels.print_nest(function, nest, schedule, self.target)
+            case Nest(), TransposeSchedule() as tiling:
+                self.headers[_TRANSPOSE] = None
+                kernels.print_transpose(function, tiling)
             case Gemm() as gemm, GemmSchedule() as blocking:
+                if blocking.column_step is not None:
+                    self.headers[_TRANSPOSE] = None
                 macrokernel = self._macrokernel(blocking.macrokernel)
                 kernels.print_gemm(function, gemm, blocking, macrokernel, self.target)
         return function

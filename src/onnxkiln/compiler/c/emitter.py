@@ -1,7 +1,8 @@
 """Write expressions as C statements, on scalars or on vectors.
 
 To vectorise a loop, its variable becomes `lanes * v + lane`. Index arithmetic then shows what each
-subexpression is: free of `lane`, so one scalar; a run of memory, so one load; or neither, and so
+subexpression is: free of `lane`, so one scalar; a run of memory, so one load; every second element
+of a run, so two; or none of these, and so
 computed lane by lane. Only that last kind is slow, and nothing is impossible.
 """
 
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from onnxkiln import dims
-from onnxkiln.base.dtypes import BOOL, DType, suffix
+from onnxkiln.base.dtypes import BOOL, FLOAT32, DType, suffix
 from onnxkiln.compiler.c import operations
 from onnxkiln.compiler.c.function import Function
 from onnxkiln.compiler.c.totals import Total
@@ -57,8 +58,16 @@ class Lanes:
         )
 
     def is_run(self, element: Element) -> bool:
+        """Whether one load or store moves the lanes."""
+        if not operations.fits_lanes(element.dtype, self.dtype):
+            return False
         gathered = any(self.lane in arg.symbols for arg in element.args)
         return not gathered and self.lane not in dims.symbols_of(element.address - self.lane.dim)
+
+    def is_alternate(self, element: Element) -> bool:
+        """Whether the lanes read every second element of a run."""
+        is_direct = not element.args and element.dtype == self.dtype == FLOAT32
+        return is_direct and self.lane not in dims.symbols_of(element.address - 2 * self.lane.dim)
 
 
 class Emitter:
@@ -191,9 +200,9 @@ class Emitter:
             case Apply(_, args, op):
                 return operations.has_vector_form(op, args[-1].dtype, expr.dtype, lanes.dtype)
             case Element():
-                return operations.fits_lanes(expr.dtype, lanes.dtype) and lanes.is_run(expr)
+                return lanes.is_run(expr) or lanes.is_alternate(expr)
             case Store():
-                return self._has_vector_form(expr.target) and (expr.dtype == lanes.dtype or not expr.combiner)
+                return lanes.is_run(expr.target) and (expr.dtype == lanes.dtype or not expr.combiner)
         return isinstance(expr, Reduction) and expr.dtype == lanes.dtype
 
     def vectors(self, exprs: Sequence[Expr]) -> list[str]:
@@ -258,7 +267,7 @@ class Emitter:
                 expr.op, [self.vector(arg) for arg in expr.args], expr.args[-1].dtype, expr.dtype
             )
         elif isinstance(expr, Element):
-            text = self._access("load", expr, lanes)
+            text = self._access("load" if lanes.is_run(expr) else "load_alternate", expr, lanes)
         elif isinstance(expr, Store):
             name = self.vector(expr.args[1])
             old = [self._access("load", expr.target, lanes), name] if expr.combiner else []
@@ -270,7 +279,7 @@ class Emitter:
         return self._out.define(kind, text)
 
     def _access(self, action: str, element: Element, lanes: Lanes, *value: str) -> str:
-        first = "&" + self._place(element, element.address - lanes.lane.dim)
+        first = "&" + self._place(element, dims.substitute(element.address, {lanes.lane: 0}))
         args = [first, *value, *filter(None, [lanes.count])]
         function = operations.vector_function(f"{action}_part" if lanes.count else action, element.dtype)
         return f"{function}({', '.join(args)})"

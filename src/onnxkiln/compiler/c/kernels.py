@@ -6,8 +6,8 @@ from onnxkiln import dims
 from onnxkiln.compiler.c.emitter import Emitter
 from onnxkiln.compiler.c.function import Function
 from onnxkiln.compiler.c.writer import c_type
-from onnxkiln.compiler.expr import swap
-from onnxkiln.compiler.kernels import Gemm, GemmSchedule, Nest, NestSchedule
+from onnxkiln.compiler.expr import Store, swap
+from onnxkiln.compiler.kernels import Gemm, GemmSchedule, Nest, NestSchedule, Pointer, TransposeSchedule
 from onnxkiln.compiler.target import Target
 from onnxkiln.dims import Size
 
@@ -38,6 +38,19 @@ def print_nest(function: Function, nest: Nest, schedule: NestSchedule, target: T
             emitter.loops([loop for loop in loops if loop not in shared], body, innermost, 1)
 
 
+def print_transpose(function: Function, tile: TransposeSchedule) -> None:
+    with function.out.loop("task", "first", "last"):
+        function.decode_task(tile.task_loops)
+        target = f"{_address(function, tile.target)}, {function.size(tile.target_pitch)}"
+        source = f"{_address(function, tile.source)}, {function.size(tile.source_pitch)}"
+        lengths = f"{function.size(tile.rows)}, {function.size(tile.columns)}"
+        function.out.line(f"kiln_transpose({target}, {source}, {lengths});")
+
+
+def _address(function: Function, pointer: Pointer) -> str:
+    return f"&{function.pointer(pointer.buffer)}[{function.size(pointer.offset)}]"
+
+
 def print_gemm(
     function: Function, gemm: Gemm, schedule: GemmSchedule, macrokernel: str, target: Target
 ) -> None:
@@ -60,11 +73,12 @@ def print_gemm(
         out.line(f"const int64_t rows = {size(dims.select(is_last, rows - top, schedule.block_rows))};")
         each_row = (gemm.row.name, size(top), f"{size(top)} + rows")
         with out.braces("" if left == 0 else "if (column_block == 0 || task == first)"), out.loop(*each_row):
-            start = f"&{function.pointer(gemm.a.buffer)}[{size(gemm.a.offset)}]"
-            out.line(f"a[{size(gemm.row.dim - top)}] = {start};")
+            out.line(f"a[{size(gemm.row.dim - top)}] = {_address(function, gemm.a)};")
         _multiply(function, gemm, macrokernel, left, pitch)
         sums = replace(gemm.sums, address=(gemm.row.dim - top) * pitch + gemm.column.dim - left)
         body = swap(gemm.body, {gemm.sums: sums})
+        if schedule.column_step is not None:
+            body = replace(body, args=(sums, body.args[1]))
         right = dims.minimum(left + pitch, columns) if columns % pitch != 0 else left + pitch
         emitter.hoist(body, [gemm.row, gemm.column])
         with emitter.scope(out.loop(*each_row)):
@@ -73,6 +87,15 @@ def print_gemm(
             else:
                 with emitter.scope(out.loop(gemm.column.name, size(left), size(right))):
                     emitter.scalar(body)
+        if schedule.column_step is not None:
+            assert isinstance(gemm.body, Store)
+            result = gemm.body.target
+            out.line(f"int64_t places[{schedule.most_rows}];")
+            with out.loop(*each_row):
+                place = dims.recombined(dims.substitute(result.address, {gemm.column: left}))
+                out.line(f"places[{size(gemm.row.dim - top)}] = {size(place)};")
+            to = f"{function.pointer(result.buffer)}, places, {size(schedule.column_step)}"
+            out.line(f"kiln_store_transposed({to}, sums, {pitch}, rows, {size(right - left)});")
 
 
 def _multiply(function: Function, gemm: Gemm, macrokernel: str, left: Size, pitch: int) -> None:

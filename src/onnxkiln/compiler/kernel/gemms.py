@@ -3,10 +3,13 @@
 from dataclasses import replace
 
 from onnxkiln import dims
-from onnxkiln.compiler.indices import Local, typical
+from onnxkiln.compiler.expr import Store
+from onnxkiln.compiler.indices import Local, stride, typical
+from onnxkiln.compiler.kernel.transposes import BLOCK_LENGTH, TRANSPOSED_ITEMSIZE
 from onnxkiln.compiler.kernel.vectors import schedule_reductions, vectorize
 from onnxkiln.compiler.kernels import Cost, Gemm, GemmSchedule, Macrokernel, Microkernel
 from onnxkiln.compiler.target import Target
+from onnxkiln.dims import Size
 from onnxkiln.ir.scalars import is_long_sum
 
 MOST_SUMS_BYTES = 26 << 10
@@ -38,12 +41,26 @@ def schedule_gemm(gemm: Gemm, target: Target) -> tuple[Gemm, GemmSchedule, Cost]
         tuple(loop for loop in (*outer, column_block) if loop.extent != 1),
         _macrokernel(gemm, width // gemm.panel_width, target),
         vector if vector and columns != 1 and width % target.lanes(vector.dtype) == 0 else None,
+        _column_step(gemm),
     )
 
     products, depth = dims.product(batch.extent for batch in gemm.batches), gemm.depth
     tasks = dims.select(dims.gt(rows, 0), dims.product(loop.extent for loop in schedule.task_loops), 0)
     cycles = products * (rows + 2) * depth * dims.ceil_div(columns, 2 * lanes)
     return gemm, schedule, Cost(tasks, cycles, 2 * products * rows * depth * columns)
+
+
+def _column_step(gemm: Gemm) -> Size | None:
+    """For a result whose rows are neighbours in memory, as a channels-first picture's pixels are."""
+    store = gemm.body
+    if not isinstance(store, Store) or store.combiner or store.target.args:
+        return None
+    if store.dtype != gemm.sums.dtype or store.dtype.itemsize != TRANSPOSED_ITEMSIZE:
+        return None
+    address = store.target.address
+    first, second = (typical(dims.substitute(address, {gemm.row: row})) for row in (0, 1))
+    step = stride(address, gemm.column)
+    return step if step != 1 and second - first == 1 and typical(gemm.column.extent) >= BLOCK_LENGTH else None
 
 
 def _streams(gemm: Gemm, target: Target) -> bool:

@@ -7,6 +7,7 @@ from onnxkiln.compiler.expr import Apply, Element, Expr, Reduction
 from onnxkiln.compiler.kernel.gemms import schedule_gemm
 from onnxkiln.compiler.kernel.nests import schedule_nest
 from onnxkiln.compiler.kernel.outlining import outline
+from onnxkiln.compiler.kernel.transposes import schedule_transpose
 from onnxkiln.compiler.kernels import Gemm, Kernel, Nest
 from onnxkiln.compiler.program import Launch, Program, Step, buffers_written_by, map_steps
 from onnxkiln.compiler.target import Target
@@ -32,6 +33,8 @@ def _schedule(work: Nest | Gemm, parameters: tuple[Buffer, ...], target: Target)
     written, words = frozenset(buffers_written_by(work)), _words_for(work.body)
     if isinstance(work, Gemm):
         return Kernel("_".join(["gemm", *words]), parameters, written, *schedule_gemm(work, target))
+    if transposing := schedule_transpose(work):
+        return Kernel("transpose", parameters, written, *transposing)
     return Kernel("_".join(words) or "copy", parameters, written, *schedule_nest(work, target))
 
 

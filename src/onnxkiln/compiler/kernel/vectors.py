@@ -61,16 +61,18 @@ def _interleave(body: Expr, loop: Local, lanes: int) -> int:
 
 
 def scatteredness(body: Expr, loop: Local) -> float:
-    """The share of a loop's reads that are no run of memory, with those inside reductions counted most."""
+    """The share of a loop's reads that go lane by lane, with those inside reductions counted most."""
     weights: dict[Element, int] = {}
     for expr in body.walk():
         repeats = typical(dims.product(x.extent for x in expr.loops)) if isinstance(expr, Reduction) else 1
         for element in expr.walk() if isinstance(expr, Reduction) else [expr]:
             if isinstance(element, Element) and loop in element.symbols:
                 weights[element] = weights.get(element, 0) + repeats
-    scattered = (
-        weight
-        for element, weight in weights.items()
-        if dims.substitute(element.address, {loop: 1}) - dims.substitute(element.address, {loop: 0}) != 1
-    )
+    written = {expr.target for expr in body.walk() if isinstance(expr, Store)}
+
+    def is_run(element: Element) -> bool:
+        step = dims.substitute(element.address, {loop: 1}) - dims.substitute(element.address, {loop: 0})
+        return step == 1 or (step == 2 and element.dtype == FLOAT32 and element not in written)
+
+    scattered = (weight for element, weight in weights.items() if not is_run(element))
     return sum(scattered) / max(sum(weights.values()), 1)

@@ -1,12 +1,14 @@
 """Choose the order of each value's axes in memory, and so the order of the loops that compute it.
 
 A value keeps the order of the operand it mostly comes from. Products write their columns last, so
-a network of convolutions stays channel-last from end to end, and no rule has to say so.
+a network of convolutions stays channel-last from end to end, and no rule has to say so. Padding makes
+a copy anyway, so on the way to a product it already puts last the axis that the product sums over.
 """
 
 from collections.abc import Sequence
 
 from onnxkiln.compiler.indices import SourceIndex, typical
+from onnxkiln.compiler.passes.contraction import Contract
 from onnxkiln.compiler.passes.parts import Tiled
 from onnxkiln.ir.elementwise import Bitcast, Cast, Map, Reduce
 from onnxkiln.ir.graph import Node, Region, Value
@@ -14,16 +16,22 @@ from onnxkiln.ir.indexing import Concat, Gather, Pad, Scatter, View
 
 Strides = tuple[float, ...]
 
+_FEWEST_CHANNELS = 8
+"""With fewer, vectors are better spent along a row of pixels."""
+
 
 class Layouts:
     def __init__(self, region: Region) -> None:
         self._strides: dict[Value, Strides] = {}
+        wanted = _wanted_last(region)
         for node in region.walk():
             if len(node.outputs) == 1 and (strides := self._inherited(node)) is not None:
                 (value,) = node.outputs
                 self._strides[value] = strides
                 if not isinstance(node.prim, View):
-                    self._strides[value] = _dense(value, self.order(value))
+                    last = wanted.get(value) if isinstance(node.prim, Pad) else None
+                    order = sorted(self.order(value), key=lambda axis: axis == last)
+                    self._strides[value] = _dense(value, order)
 
     def order(self, value: Value) -> list[int]:
         """The axes, outermost first. One with no stride of its own follows the axis before it."""
@@ -67,6 +75,36 @@ class Layouts:
         """Among operands with most axes, one that is not row-major was laid out so for a reason."""
         steps = [step for step in self._of(value) if step]
         return len(steps), steps != sorted(steps, reverse=True)
+
+
+def _wanted_last(region: Region) -> dict[Value, int]:
+    """For values that lead to the left operand of a product: the axis that becomes its depth, if long."""
+    wanted: dict[Value, int] = {}
+    for node in reversed(list(region.walk())):
+        if isinstance(node.prim, Contract):
+            wanted[node.inputs[0]] = len(node.inputs[0].shape) - 1
+        elif len(node.outputs) == 1 and (axis := wanted.get(node.outputs[0])) is not None:
+            for x, own in _sources_of_axis(node, axis):
+                if own >= 0 and typical(x.shape[own]) >= _FEWEST_CHANNELS:
+                    wanted.setdefault(x, own)
+    return wanted
+
+
+def _sources_of_axis(node: Node, axis: int) -> list[tuple[Value, int]]:
+    rank = len(node.outputs[0].shape)
+    match node.prim:
+        case View():
+            origin, moved = (
+                SourceIndex.of(node)(tuple(n * (a == axis) for a in range(rank))) for n in (0, 1)
+            )
+            changed = [own for own, (i, j) in enumerate(zip(origin, moved)) if i != j]
+            return [(node.inputs[0], own) for own in changed[-1:]]
+        case Map() | Cast() | Pad():
+            return [(x, axis + len(x.shape) - rank) for x in node.inputs]
+        case Reduce(_, axes):
+            (x,) = node.inputs
+            return [(x, [own for own in range(len(x.shape)) if own not in axes][axis])]
+    return []
 
 
 def _dense(value: Value, order: Sequence[int]) -> Strides:

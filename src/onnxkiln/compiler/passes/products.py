@@ -1,9 +1,10 @@
 """The lowering pass: every matrix product and convolution becomes `Contract`s."""
 
+from onnxkiln import dims
 from onnxkiln import tensor as tn
 from onnxkiln.base import dtypes
 from onnxkiln.base.dtypes import INT32
-from onnxkiln.compiler.passes import integers
+from onnxkiln.compiler.passes import integers, unpacked
 from onnxkiln.compiler.passes.contraction import contract, variables
 from onnxkiln.compiler.passes.patterns import Constant, Match, Op, apply_rules, rule
 from onnxkiln.compiler.passes.transposed import conv_transpose
@@ -17,7 +18,7 @@ _WIDENED = Op(Cast, "x", dtype=INT32)
 
 
 def lower_products(root: Region, target: Target) -> Region:
-    return apply_rules((_centred_bytes, _bytes, _any_product), root, target)
+    return apply_rules((_centred_bytes, _bytes, _fed_operand, _any_product), root, target)
 
 
 @rule(Op(MatMul, Op(Map, _WIDENED, "zero", op="sub"), Constant("w")))
@@ -32,6 +33,21 @@ def _centred_bytes(match: Match[MatMul], x: Tensor, zero: Tensor, w: Tensor) -> 
 @rule(Op(MatMul, _WIDENED, Constant("w")))
 def _bytes(match: Match[MatMul], x: Tensor, w: Tensor) -> Tensor | None:
     return _centred_bytes.function(match, x, tn.constant(0, INT32), w)
+
+
+@rule(Op(MatMul, "a", "b"))
+def _fed_operand(match: Match[MatMul], a: Tensor, b: Tensor) -> Tensor | None:
+    """Each run decides, from its number of rows, whether the right operand is worth packing."""
+    is_few = unpacked.has_few_rows(match.prim, b)
+    if not isinstance(is_few, dims.Dim) or not unpacked.is_worth_a_branch(match.prim, b):
+        return None
+    (result,) = tn.cond(
+        tn.from_sizes([is_few]) > 0,
+        lambda: [unpacked.product_in_place(a, b)],
+        lambda: [_matmul(match.prim, a, b, match.target)],
+    )
+    assert isinstance(result, Tensor)
+    return result
 
 
 @rule(Op(Product, "a", "b"))

@@ -6,13 +6,19 @@ from onnxkiln import dims
 from onnxkiln import tensor as tn
 from onnxkiln.base import dtypes
 from onnxkiln.base.dtypes import INT64
+from onnxkiln.compiler.passes import unpacked
 from onnxkiln.compiler.passes.patterns import Constant, Match, Op, apply_rules, rule
 from onnxkiln.compiler.passes.subnormals import scale_out_subnormals
 from onnxkiln.compiler.target import Target
-from onnxkiln.ir.elementwise import Cast, Map
+from onnxkiln.ir.elementwise import Cast, Map, Reduce
 from onnxkiln.ir.graph import Region
+from onnxkiln.ir.indexing import Windows
 from onnxkiln.ir.kernels import Conv, MatMul
 from onnxkiln.tensor import Tensor
+from onnxkiln.tensor.core import apply
+from onnxkiln.tensor.shaping import first_windows
+
+_LARGE_WINDOW = 16
 
 
 def rewrite(root: Region, target: Target) -> Region:
@@ -78,10 +84,39 @@ def tanh_of_softplus_as_ratio(match: Match[Map], x: Tensor, floor: Tensor) -> Te
     return n / (n + 2)
 
 
+@rule(Op(MatMul, "a", "b"))
+def few_rows_as_reduction(match: Match[MatMul], a: Tensor, b: Tensor) -> Tensor | None:
+    """A step of a decoder uses each key and value once, so they are read where they are, and not packed."""
+    return unpacked.product_in_place(a, b) if unpacked.has_few_rows(match.prim, b) == 1 else None
+
+
+@rule(Op(Reduce, "windows"))
+def large_windows_by_axis(match: Match[Reduce], windows: Tensor) -> Tensor | None:
+    """A pool of 5 by 5 takes 10 operations for each result, and not 25, if neighbours share their columns."""
+    node, reduction = windows.value.node, match.prim
+    if node is None or not isinstance(view := node.prim, Windows):
+        return None
+    x, rank = Tensor(node.inputs[0]), len(view.strides)
+    counts, taps = view.shape[-2 * rank : -rank], view.shape[-rank:]
+    overlaps = all(dims.gt(n, step) == 1 for n, step in zip(taps, view.strides))
+    if rank < 2 or not overlaps or dims.ge(dims.product(taps), _LARGE_WINDOW) != 1:
+        return None
+    if reduction.axes != tuple(range(x.rank, x.rank + rank)):
+        return None
+    for axis in range(rank):
+        lengths = [counts[i] if i == axis else length for i, length in enumerate(x.shape[-rank:])]
+        line = [taps[i] if i == axis else 1 for i in range(rank)]
+        strides = [view.strides[i] if i == axis else 1 for i in range(rank)]
+        x = apply(reduction, first_windows(x, lengths, line, strides, view.dilations))
+    return x
+
+
 RULES = (
     scale_out_subnormals,
     depthwise_as_reduction,
     one_hot_product_as_gather,
     one_column_as_reduction,
+    few_rows_as_reduction,
+    large_windows_by_axis,
     tanh_of_softplus_as_ratio,
 )

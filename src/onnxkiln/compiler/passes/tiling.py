@@ -213,7 +213,7 @@ def _suits(first: Node, product: Node) -> bool:
 
 
 def _grid(first: Node, rows: Size, *, pools: bool) -> _Grid:
-    """TileLoop of about so many rows, taken from the innermost axes first."""
+    """Tiles of about so many rows, taken from the innermost axes first."""
     grid, shape = _Grid(), first.outputs[0].shape
     batched = [axis for axis in range(len(shape) - 1) if first.inputs[1].shape[axis] != 1]
     shared = [axis for axis in range(len(shape) - 1) if axis not in batched and shape[axis] != 1]

@@ -134,6 +134,32 @@ typedef long long kiln_avx_mask64 __attribute__((vector_size(32)));
 KILN_PARTS(f32, float, ps, 32)
 KILN_PARTS(f64, double, pd, 64)
 
+/* Lanes of `a` followed by `b`, chosen by constants. */
+#ifdef __clang__
+#define KILN_SHUFFLE(Indices, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define KILN_SHUFFLE(Indices, a, b, ...) __builtin_shuffle(a, b, (Indices){__VA_ARGS__})
+#endif
+
+/* Every second element, for windows with a stride of 2. The second load starts one element early, so that
+   it ends at the last one that is wanted. */
+#if KILN_VECTOR_BYTES == 16
+#define KILN_ALTERNATE 0, 2, 5, 7
+#elif KILN_VECTOR_BYTES == 32
+#define KILN_ALTERNATE 0, 2, 4, 6, 9, 11, 13, 15
+#else
+#define KILN_ALTERNATE 0, 2, 4, 6, 8, 10, 12, 14, 17, 19, 21, 23, 25, 27, 29, 31
+#endif
+KILN_INLINE kiln_vf32 kiln_load_alternate_vf32(const float *p) {
+  const int64_t second = KILN_VECTOR_BYTES / 4 - 1;
+  return KILN_SHUFFLE(kiln_mf32, kiln_load_vf32(p), kiln_load_vf32(p + second), KILN_ALTERNATE);
+}
+KILN_INLINE kiln_vf32 kiln_load_alternate_part_vf32(const float *p, int64_t count) {
+  const int64_t span = 2 * count - 1, second = span < KILN_VECTOR_BYTES / 4 ? span : KILN_VECTOR_BYTES / 4 - 1;
+  const kiln_vf32 a = kiln_load_part_vf32(p, span), b = kiln_load_part_vf32(p + second, span - second);
+  return KILN_SHUFFLE(kiln_mf32, a, b, KILN_ALTERNATE);
+}
+
 /* Clang fuses within one expression. GCC in ISO mode fuses nothing unless it is told to. */
 #if defined(KILN_AVX2) && !defined(__clang__)
 #define KILN_FMA(kind, a, b, c) __builtin_ia32_vfmadd##kind##256(a, b, c)
