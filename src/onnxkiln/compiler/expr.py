@@ -15,7 +15,12 @@ from onnxkiln.compiler.buffers import Buffer
 from onnxkiln.compiler.indices import Local
 from onnxkiln.dims import Size, Symbol
 
-COSTLY = {"exp", "log", "tanh", "erf", "sigmoid", "pow"}
+COSTLY = {
+    *("exp", "expm1", "log", "log1p", "pow", "erf", "sigmoid"),
+    *("sin", "cos", "tan", "asin", "acos", "atan"),
+    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+}
+"""The transcendental functions, each of which takes a dozen operations or more."""
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,15 @@
 """C gives what NumPy gives for every scalar operation and cast, at the edges of each type."""
 
 import itertools
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from compiler.c.primitives import compile_function
 
 from onnxkiln import tensor as tn
 from onnxkiln.base import dtypes
-from onnxkiln.ir.graph import Value
 from onnxkiln.ir.scalars import SCALARS
-from onnxkiln.runtime.building import Builder
-from onnxkiln.runtime.jit.weights import WeightStore
 from onnxkiln.tensor.core import elementwise
-from onnxkiln.tensor.trace import Trace
 
 NUMERIC = [dtype for dtype in dtypes.NAMES if dtypes.is_numeric(dtype)]
 PLAIN = [dtype for dtype in NUMERIC if not dtypes.is_narrow(dtype)]
@@ -30,13 +26,9 @@ def edges(dtype):
 
 
 def compare(function, *arrays, rtol=0):
-    with Trace().region() as region:
-        region.params = [Value(array.dtype, array.shape) for array in arrays]
-        region.results = [y.value for y in function(*map(tn.Tensor, region.params)).values()]
-    with ThreadPoolExecutor(1) as compiler:
-        library = Builder(weights := WeightStore(), "process").start_library(region, compiler)()
-    found = library.bind(weights, 1, 2**40)(list(arrays))
-    for (name, expected), actual in zip(function(*map(tn.constant, arrays)).items(), found, strict=True):
+    found = compile_function(function, *arrays)(*arrays)
+    for name, expected in function(*map(tn.constant, arrays)).items():
+        actual = found[name]
         assert actual.dtype == expected.dtype
         wide = np.float64 if dtypes.is_float(actual.dtype) else object
         with np.errstate(invalid="ignore"):  # signalling NaNs

@@ -7,9 +7,10 @@ from operator import attrgetter
 
 from onnxkiln import dims
 from onnxkiln.compiler.buffers import Buffer
-from onnxkiln.compiler.c import kernels, microkernel
+from onnxkiln.compiler.c import kernels, microkernel, operations
 from onnxkiln.compiler.c.function import Function
 from onnxkiln.compiler.c.writer import Writer, comment
+from onnxkiln.compiler.expr import Apply
 from onnxkiln.compiler.kernels import (
     Cost,
     Gemm,
@@ -97,6 +98,9 @@ class Definitions:
 
     def _print(self, kernel: Kernel) -> Function:
         function = Function(kernel.parameters, kernel.written)
+        for expr in kernel.work.body.walk():
+            if isinstance(expr, Apply):
+                self.headers.update(dict.fromkeys(operations.headers_for(expr.op, expr.dtype)))
         match kernel.work, kernel.schedule:
             case Nest() as nest, NestSchedule() as schedule:
                 kernels.print_nest(function, nest, schedule, self.target)

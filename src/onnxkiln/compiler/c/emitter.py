@@ -220,7 +220,7 @@ class Emitter:
                 case Apply(dtype, _, op):
                     for args in zip(*(expr.args for expr in fresh)):
                         self.vectors(args)
-                    if op in operations.OWN_FUNCTIONS.get(dtype, ()):
+                    if operations.is_transcendental(op, dtype):
                         for start in range(0, len(fresh), _MOST_IN_A_CALL):
                             self._call_on_each(lanes, op, fresh[start : start + _MOST_IN_A_CALL])
                 case Reduction():
@@ -228,10 +228,14 @@ class Emitter:
         return [self.vector(expr) for expr in exprs]
 
     def _call_on_each(self, lanes: Lanes, op: str, calls: Sequence[Expr]) -> None:
-        name, operands = self._out.name("t"), ", ".join(self.vector(call.args[0]) for call in calls)
-        self._out.line(f"{lanes.c_type(lanes.dtype)} {name}[] = {{{operands}}};")
-        self._out.line(f"{lanes.function(f'{op}_each')}({name}, {len(calls)});")
-        self._vectors.update({call: f"{name}[{i}]" for i, call in enumerate(calls)})
+        """Each operand is an array of vectors, and the results replace the first."""
+        arrays = []
+        for args in zip(*(call.args for call in calls)):
+            name, operands = self._out.name("t"), ", ".join(map(self.vector, args))
+            self._out.line(f"{lanes.c_type(lanes.dtype)} {name}[] = {{{operands}}};")
+            arrays.append(name)
+        self._out.line(f"{lanes.function(f'{op}_each')}({', '.join(arrays)}, {len(calls)});")
+        self._vectors.update({call: f"{arrays[0]}[{i}]" for i, call in enumerate(calls)})
 
     def _vector_reductions(self, exprs: Sequence[Expr]) -> list[str]:
         totals = [Total(self._out, expr, in_vectors=True) for expr in exprs if isinstance(expr, Reduction)]

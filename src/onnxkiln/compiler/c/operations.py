@@ -5,19 +5,36 @@ import numpy as np
 from onnxkiln.base import dtypes
 from onnxkiln.base.dtypes import BOOL, FLOAT32, FLOAT64, DType, suffix
 from onnxkiln.compiler.c.writer import c_type
+from onnxkiln.compiler.expr import COSTLY
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 _RELATIONS = {"eq": "==", "lt": "<", "le": "<="}
 _BITWISE = {"and": "&", "or": "|", "xor": "^"}
-OWN_FUNCTIONS = {
-    FLOAT32: {"exp", "log", "tanh", "erf", "sigmoid"},
-    FLOAT64: {"exp", "sigmoid"},
+_VECTOR_FUNCTIONS = {"min", "max", "abs", "sqrt", "floor", "ceil", "rint", "where", "fma", "mod", "fmod"}
+_IN_KILN_MATH = {FLOAT32: {"exp", "sigmoid", "log", "tanh", "erf"}, FLOAT64: {"exp", "sigmoid"}}
+_FURTHER_HEADERS = {
+    **dict.fromkeys(("expm1", "log", "log1p", "erf"), "kiln_exponential.h"),
+    **dict.fromkeys(("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"), "kiln_exponential.h"),
+    **dict.fromkeys(("sin", "cos", "tan", "asin", "acos", "atan"), "kiln_trigonometric.h"),
+    **dict.fromkeys(("mod", "fmod"), "kiln_remainder.h"),
+    "pow": "kiln_power.h",
 }
-_VECTOR_FUNCTIONS = {"min", "max", "abs", "sqrt", "floor", "ceil", "rint", "where", "fma"}
 
 
 def is_real(dtype: DType) -> bool:
     return dtype in (FLOAT32, FLOAT64)
+
+
+def is_transcendental(op: str, dtype: DType) -> bool:
+    """The runtime has these for one element, for one vector and, as `_each`, for several vectors."""
+    return is_real(dtype) and op in COSTLY
+
+
+def headers_for(op: str, dtype: DType) -> tuple[str, ...]:
+    """What an operation needs beyond the headers of every module, in order."""
+    if not is_real(dtype) or op in _IN_KILN_MATH[dtype] or op not in _FURTHER_HEADERS:
+        return ()
+    return "kiln_generic.h", _FURTHER_HEADERS[op]
 
 
 def on_scalars(op: str, args: list[str], source: DType, result: DType) -> str:
@@ -38,7 +55,7 @@ def _on_reals(op: str, args: list[str], dtype: DType) -> str:
         return f" {_INFIX[op]} ".join(args)
     if op in ("neg", "fma"):
         return f"-{args[0]}" if op == "neg" else "{} * {} + {}".format(*args)
-    if op in ("min", "max", "mod") or op in OWN_FUNCTIONS[dtype]:
+    if op in ("min", "max", "mod") or is_transcendental(op, dtype):
         return f"kiln_{op}_{suffix(dtype)}({', '.join(args)})"
     return f"{'fabs' if op == 'abs' else op}{'f' if dtype == FLOAT32 else ''}({', '.join(args)})"
 
@@ -111,7 +128,7 @@ def has_vector_form(op: str, source: DType, result: DType, lanes: DType) -> bool
     if source == BOOL:
         return op in ("not", *_BITWISE)
     if source == lanes:
-        return op in (*_INFIX, *_RELATIONS, "neg", *_VECTOR_FUNCTIONS, *OWN_FUNCTIONS[lanes])
+        return op in (*_INFIX, *_RELATIONS, "neg", *_VECTOR_FUNCTIONS) or is_transcendental(op, lanes)
     return fits_lanes(source, lanes) and op in ("add", "sub", "mul", *_RELATIONS)
 
 
