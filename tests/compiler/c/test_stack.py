@@ -59,6 +59,14 @@ def many_steps(dtype, count=40):
     return model(nodes, {"x": x}, f"h{i}", {"one": np.array(1)}, shapes={"x": ["rows", 8]}), x
 
 
+def many_functions(dtype, count=60):
+    """They all fuse into one kernel."""
+    ops = [("Sin", ""), ("Pow", " h0"), ("Asinh", "")] * (count // 3)
+    nodes = [node(op, f"h{i}{more}", f"h{i + 1}") for i, (op, more) in enumerate(ops)]
+    x = normal(9, dtype=dtype)
+    return model(nodes, {"h0": x}, f"h{count}", shapes={"h0": ["n"]}), x
+
+
 def on_a_small_stack(folder, proto, feeds, threads=1):
     onnx.save(proto, folder / "net.onnx")
     np.savez(folder / "feeds.npz", **feeds)
@@ -80,7 +88,7 @@ def test_a_thousand_inputs_run_on_a_small_stack(tmp_path):
 
 
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
-@pytest.mark.parametrize("make", [forest, many_steps])
+@pytest.mark.parametrize("make", [forest, many_steps, many_functions])
 def test_the_compiler_reports_small_frames_for_the_widest_vectors(tmp_path, make, compiler):
     onnxkiln.export(make(np.float64)[0], tmp_path, name="net", target="avx512", threads=2)
     flags = ["-O2", "-fstack-usage", *["-march=skylake-avx512"] * (platform.machine() == "x86_64")]

@@ -5,6 +5,7 @@ from dataclasses import replace
 from onnxkiln import dims
 from onnxkiln.base.dtypes import FLOAT32, FLOAT64, DType
 from onnxkiln.compiler.expr import (
+    Apply,
     Element,
     Expr,
     Reduction,
@@ -19,6 +20,8 @@ from onnxkiln.compiler.target import Target
 from onnxkiln.ir.scalars import is_long_sum
 
 _MOST_INTERLEAVED = 4
+_MOST_COSTLY_CALLS = 64
+"""In one iteration. Each is inlined, and adds to the kernel's stack and to the C compiler's time."""
 
 
 def vectorize(body: Expr, loop: Local, target: Target) -> VectorLoop | None:
@@ -51,6 +54,8 @@ def _interleave(body: Expr, loop: Local, lanes: int) -> int:
     if isinstance(body, Together):
         has_reduction = any(isinstance(expr, Reduction) for expr in body.walk())
         most = 2 * _MOST_INTERLEAVED // len(body.args) if has_reduction else 1
+    costly = sum(isinstance(expr, Apply) and is_high_latency(expr) for expr in body.walk())
+    most = min(most, _MOST_COSTLY_CALLS // max(costly, 1))
     waits = any(is_high_latency(expr) for expr in body.walk() if loop in expr.symbols)
     if isinstance(count, dims.Dim):
         return max(most, 1) if waits else 1
