@@ -45,4 +45,8 @@ KILN_FUNCTION void kiln_store_transposed(
     const uint32_t *from = (const uint32_t *)block + first * pitch;
     kiln_transpose((uint32_t *)target + places[first], step, from, pitch, columns, last - first);
   }
+  /* The next block continues each column, and those are more streams than the CPU follows by itself. */
+  for (int64_t column = 0; column < columns; column++)
+    for (int64_t ahead = 16; ahead <= rows; ahead += 16)
+      __builtin_prefetch(kiln_offset(target, 4 * (places[rows - 1] + column * step + ahead)), 1, 2);
 }
