@@ -82,7 +82,7 @@ def _decided_contents(value):
 class _Judge(Walker):
     slack: float
     casting: bool = False
-    """Whether the current node is a Cast. Elsewhere, 16-bit floats keep the precision of float32."""
+    """Whether the current node names a precision. Elsewhere, 16-bit floats keep that of float32."""
 
     def step(self, node, scope):
         if trace.current() is not None:
@@ -91,7 +91,7 @@ class _Judge(Walker):
         return list(map(_rounded_or_not, results)) if self.slack else results
 
     def _results(self, node, scope):
-        self.casting = node.op_type in ("Cast", "CastLike")
+        self.casting = node.op_type in ("Cast", "CastLike", "QuantizeLinear")
         if node.op_type == "LogSoftmax" and dtypes.is_float(scope[node.inputs[0]].dtype):
             return [_log_softmax(scope[node.inputs[0]], node.attributes.get("axis", -1))]
         if node.op_type in ("ArgMax", "ArgMin", "Hardmax"):

@@ -98,5 +98,7 @@ def _macrokernel(gemm: Gemm, block_panels: int, target: Target) -> Macrokernel:
     tallest, most = target.microkernel_rows(vectors, integers=operand != result), dims.bounds(rows)[1]
     tall = microkernel(tallest, prefetches=_streams(gemm, target)) if most >= tallest else None
     left = rows % tallest
-    heights = (n for n in (4, 2, 1) if n < tallest and n <= most and (isinstance(left, dims.Dim) or left & n))
-    return Macrokernel(tuple(wide), tall, tuple(map(microkernel, heights)))
+    heights = (4, 2, 1) if isinstance(left, dims.Dim) else (left,)
+    return Macrokernel(
+        tuple(wide), tall, tuple(microkernel(n) for n in heights if 0 < n < tallest and n <= most)
+    )

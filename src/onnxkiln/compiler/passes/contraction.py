@@ -12,6 +12,9 @@ from onnxkiln.dims import Shape, Size, Symbol
 from onnxkiln.ir.graph import Prim
 from onnxkiln.tensor import Tensor, trace
 
+_UNUSUAL_PANEL_COST = 1.08
+"""For each multiplication, if a panel is a vector wider or narrower than the target's usual one."""
+
 
 @dataclass(frozen=True)
 class Contract(Prim):
@@ -66,9 +69,15 @@ def contract(
     return Tensor(tracer.record(prim, [a.value, packed.value], [(dtype, shape)]).outputs[0])
 
 
-def _panel_vectors(columns: Size, lanes: int, widest: int) -> int:
-    """The widest panel is fastest, unless it would be padded by much."""
+def _panel_vectors(columns: Size, lanes: int, usual: int) -> int:
+    """The usual width is fastest, unless it would be padded by much."""
     if isinstance(columns, dims.Dim):
-        return widest
+        return usual
     needed = -(-columns // lanes)
-    return needed if needed <= widest + 1 else widest
+    if needed <= usual + 1:
+        return needed
+
+    def cost(vectors: int) -> float:
+        return -(-needed // vectors) * vectors * (1 if vectors == usual else _UNUSUAL_PANEL_COST)
+
+    return min(range(max(usual - 1, 2), usual + 2), key=cost)
