@@ -18,7 +18,8 @@ from onnxkiln.ir.determinant import Determinant
 from onnxkiln.ir.elementwise import Bitcast, Cast, Cumulate, Map, Reduce
 from onnxkiln.ir.fourier import Fourier
 from onnxkiln.ir.indexing import Concat, Gather, Pad, Scatter, View
-from onnxkiln.ir.kernels import Argsort, Product
+from onnxkiln.ir.kernels import Product
+from onnxkiln.ir.ordering import Argsort
 from onnxkiln.ir.overlap import OverlapAdd
 
 _UNROUNDED = ("neg", "abs", "min", "max", "floor", "ceil", "rint", "fmod")
@@ -58,8 +59,9 @@ def result_bounds(prim, operands, dtype, slack):
             return converted(*operands, dtype)
         case Bitcast():
             return Bounds.exactly(prim.compute(operands[0].array)).unknown_at(operands[0].inexact)
-        case Argsort(descending):
-            order, contested = ranked(*operands, descending)
+        case Argsort(descending, axis, count):
+            lines = _monotonic(lambda x: np.moveaxis(x, axis, -1), operands, operands[0].dtype)
+            order, contested = (np.moveaxis(x[..., :count], -1, axis) for x in ranked(lines, descending))
             return Bounds.exactly(order).unknown_at(contested)
     return Bounds.exactly(np.asarray(prim.compute(*_decided(operands)), dtype))
 
@@ -175,7 +177,7 @@ def converted(x, dtype):
 
 def ranked(x, descending):
     """The order of the last axis, and the places in it that another element may take."""
-    order = Argsort(descending).compute(x.middle)
+    order = Argsort(descending, len(x.shape) - 1, x.shape[-1]).compute(x.middle)
     if not x.inexact.any():
         return order, np.zeros(x.shape, bool)
     # Exact elements may tie, since the order is stable. The others must keep clear.

@@ -82,6 +82,24 @@ def test_each_compiler_builds_it_without_a_warning(tmp_path, compiler, flags, ta
     assert_right(build(everything()[0], tmp_path, *flags, compiler=program(compiler), target=target))
 
 
+@pytest.mark.parametrize("target", ["generic", "avx2", "avx512-vnni"])
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_sorting_suppression_and_running_sums_stay_within_their_memory(tmp_path, compiler, target):
+    feeds = {"x": normal(2, 3, 1100), "boxes": normal(2, 1100, 4)}
+    nodes = [
+        node("TopK", "x few", "a across", axis=1),
+        node("TopK", "x many", "b along"),
+        node("CumSum", "x axis", "sums"),
+        node("NonMaxSuppression", "boxes x many iou iou", "kept"),
+        node("Cast", "x", "wide", to=11),
+        node("Unique", "wide", "distinct"),
+    ]
+    constants = {"few": ints(2), "many": ints(50), "axis": np.int64(1), "iou": np.float32(0.3)}
+    proto = model(nodes, feeds, "across along sums kept distinct", constants)
+    built = build(proto, tmp_path, *SANITIZED, compiler=program(compiler), target=target)
+    assert_same(run(built, *feeds.values(), outputs=5), by_onnxruntime(proto, feeds), rtol=1e-5, atol=1e-6)
+
+
 @pytest.mark.parametrize("target", ["neon-dot", "avx2"])
 def test_it_runs_on_arm_whatever_it_was_tuned_for(tmp_path, target):
     built = build(

@@ -70,3 +70,24 @@ def test_bad_boxes_are_refused(each, message):
     proto = model([each], feeds, "y", constants | {"two": np.float32(2)})
     with pytest.raises(OperandError, match=message):
         onnxkiln.InferenceSession(proto, engine="numpy").run(None, feeds)
+
+
+@pytest.mark.parametrize("centred", [0, 1])
+@pytest.mark.parametrize(
+    ("most", "iou", "least"), [(1000, 0.5, -9), (90, 0.1, 0.5), (1000, 0, 2), (1000, 1, 0)]
+)
+def test_suppression_of_many_boxes_agrees_with_onnxruntime(most, iou, least, centred):
+    rng = np.random.default_rng(0)
+    places, sides = rng.integers(0, 40, (2, 403, 2)), rng.integers(0, 9, (2, 403, 2))  # ratios tie exactly
+    boxes = np.concatenate([places, sides if centred else places - sides], -1).astype(np.float32)
+    feeds = {"boxes": boxes, "scores": normal(2, 40, 403).round(1)}
+    feeds |= {"most": ints(most), "iou": np.float32([iou]), "least": np.float32([least])}
+    nodes = [node("NonMaxSuppression", " ".join(feeds), center_point_box=centred)]
+    check(model(nodes, feeds, shapes={"boxes": ["b", "n", 4], "scores": ["b", "c", "n"]}), feeds)
+
+
+def test_a_nan_score_is_never_kept_and_a_nan_box_overlaps_nothing():
+    boxes = np.float32([[[0, 0, 1, 1], [0, np.nan, 1, 1], [0, 0, 1, 1], [0, 0, 1, np.nan], [0, 0, 1, 1]]])
+    feeds = {"boxes": boxes, "scores": np.float32([[[np.nan, 4, 3, 2, 1]]])}
+    proto = model([node("NonMaxSuppression", "boxes scores most")], feeds, "y", {"most": 5})
+    check(proto, feeds, [np.array([[0, 0, 1], [0, 0, 2], [0, 0, 3]])])

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from single import SHAPES, check_each, check_op, fixed, run_op
-from support import by_reference, ints, normal
+from support import by_reference, check, ints, model, node, normal
 
 from onnxkiln.errors import OperandError
 
@@ -109,3 +109,30 @@ def test_an_axis_may_be_named_twice():
     check_each(ALL, {"x": np.exp(normal(2, 3, 4))}, constants={"axes": ints(2, 0, -1)}, keepdims=0)
     check_op("Squeeze", normal(1, 3, 1), fixed([0, -3]))
     check_op("MeanVarianceNormalization", normal(2, 5), axes=[1, 1], atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32, np.int64])
+@pytest.mark.parametrize("shape", [(2, 6, 3), (3, 7, 21), (2, 4, 2051), (2, 1, 300), (2, 0, 300)])
+def test_running_results_along_an_outer_axis(shape, dtype):
+    x = (normal(*shape) * 4).astype(dtype)
+    wide = np.float64 if x.dtype.kind == "f" else dtype
+    for kind, running in [("CumSum", np.cumsum), ("CumProd", np.cumprod)]:
+        check_op(kind, x, np.array(1), gives=running(x, 1, wide).astype(dtype), opset=26, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("last", [0, 1])
+@pytest.mark.parametrize("shape", [(5, 3, 1), (5, 37, 1), (5, 37, 3), (2, 37, 19), (2, 3, 19)])
+def test_the_position_of_an_extreme_counts_ties_and_nan(shape, last):
+    x = normal(*shape).round()
+    x[0, 1:3, 0], x[1, -1, 0], x[1, 1, 0] = np.nan, np.inf, -np.inf
+    nodes = [
+        node(kind, "x", kind, axis=1, keepdims=0, select_last_index=last) for kind in ("ArgMax", "ArgMin")
+    ]
+    expected = [shape[1] - 1 - find(x[:, ::-1], 1) if last else find(x, 1) for find in (np.argmax, np.argmin)]
+    check(model(nodes, {"x": x}, "ArgMax ArgMin", shapes={"x": ["n", *shape[1:]]}), {"x": x}, expected)
+
+
+def test_a_position_that_float32_cannot_hold_is_exact():
+    x = np.zeros(2**24 + 3, np.float32)
+    x[2**24 + 1] = 1
+    check(model([node("ArgMax", "x")], {"x": x}, shapes={"x": ["n"]}), {"x": x}, [ints(2**24 + 1)])

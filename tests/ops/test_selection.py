@@ -69,3 +69,62 @@ def test_top_k_refuses_a_k_outside_the_axis(engine, k):
     proto = model([node("TopK", "x k", "y i")], feeds, "y i")
     with pytest.raises(OperandError, match=f"k is {k}"):
         onnxkiln.InferenceSession(proto, engine=engine).run(None, feeds)
+
+
+def awkward(dtype, *shape):
+    """Many ties, values that differ in their last bits, and the ends of the type."""
+    rng = np.random.default_rng(0)
+    if np.dtype(dtype).kind == "f":
+        info = np.finfo(dtype)
+        ends = np.array([np.nan, -np.nan, np.inf, -np.inf, 0, -0.0, info.max, info.min], dtype)
+        plain = rng.integers(-9, 9, shape) * (1 + rng.integers(0, 99, shape) * float(info.eps))
+    else:
+        info = np.iinfo(dtype)
+        ends, plain = np.array([info.min, info.max, info.max - 1], dtype), rng.integers(0, 120, shape)
+    return np.where(rng.random(shape) < 0.01, rng.choice(ends, shape), plain.astype(dtype))
+
+
+def stable_order(x, axis, largest):
+    ranks = np.unique(x, return_inverse=True)[1].reshape(x.shape)
+    return np.argsort(-ranks if largest else ranks, axis, kind="stable")
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("largest", [0, 1])
+@pytest.mark.parametrize(
+    "dtype", ["float32", "float64", "float16", "int8", "uint16", "int32", "int64", "uint64"]
+)
+def test_top_k_is_the_start_of_the_stable_order(dtype, largest, engine):
+    feeds = {"x": awkward(dtype, 2, 3, 4), "k": ints(1)}
+    nodes = [node("TopK", "x k", "y i", axis=1, largest=largest)]
+    session = onnxkiln.InferenceSession(model(nodes, feeds, "y i", shapes=symbolic(feeds)), engine=engine)
+    for shape in [(1, 3000, 1), (21, 300, 1), (7, 70, 3), (2, 40, 19), (1, 1500, 9), (3, 1, 2), (0, 9, 2)]:
+        x = awkward(dtype, *shape)
+        for data in (x, np.sort(x, 1), np.full_like(x, x.max(initial=0))):
+            order = stable_order(data, 1, largest)
+            for k in {min(k, shape[1]) for k in (0, 1, 5, 32, 33, 200, 3000)}:
+                values, positions = session.run(None, {"x": data, "k": ints(k)})
+                np.testing.assert_array_equal(positions, order[:, :k])
+                assert values.tobytes() == np.take_along_axis(data, positions, 1).tobytes()
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(("axis", "k"), [(0, 3), (1, 40), (2, 40), (2, 310)])
+def test_threads_share_the_lines_of_top_k(axis, k, threads):
+    feeds, options = {"x": awkward(np.float32, 13, 70, 310)}, onnxkiln.SessionOptions()
+    options.intra_op_num_threads = threads
+    proto = model([node("TopK", "x k", "y i", axis=axis)], feeds, "i", {"k": ints(k)})
+    (positions,) = onnxkiln.InferenceSession(proto, options).run(None, feeds)
+    np.testing.assert_array_equal(positions, stable_order(feeds["x"], axis, True).take(range(k), axis))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int64"])
+def test_unique_of_many_elements(dtype):
+    x = awkward(dtype, 5000)
+    check(*unique(x), np.unique(x, return_index=True, return_inverse=True, return_counts=True), 0, 0)
+
+
+def test_positions_that_are_several_outputs_and_are_read_again():
+    feeds = {"x": normal(5, 40)}
+    nodes = [node("TopK", "x k", "y i"), node("Identity", "i", "j"), node("Neg", "i", "n")]
+    check(model(nodes, feeds, "n i j y", {"k": ints(4)}, shapes=symbolic(feeds)), feeds)

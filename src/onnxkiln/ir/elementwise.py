@@ -1,5 +1,6 @@
 """Primitives that compute element by element."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,9 @@ from onnxkiln.base.dtypes import BOOL, FLOAT64, INT64, Array, DType
 from onnxkiln.dims import Shape, Size
 from onnxkiln.ir import scalars
 from onnxkiln.ir.graph import Fact, Prim, Value
+
+_COLUMNS_WORTH_A_LOOP = 256
+"""NumPy accumulates one column at a time, so across more than these a loop over the rows is faster."""
 
 
 @dataclass(frozen=True)
@@ -82,13 +86,22 @@ class Reduce(Prim):
 
 @dataclass(frozen=True)
 class Cumulate(Prim):
-    """Running results along the last axis. For floats the running result is kept in float64."""
+    """Running results along an axis. For floats the running result is kept in float64."""
 
     op: str
+    axis: int
 
     def infer(self, *inputs: Value) -> Fact:
         return inputs[0].dtype, inputs[0].shape
 
     def compute(self, *inputs: Array) -> Array:
-        (x,) = inputs
-        return scalars.COMBINERS[self.op].accumulate(x, -1, FLOAT64 if x.dtype.kind == "f" else x.dtype)
+        (x,), combine = inputs, scalars.COMBINERS[self.op]
+        dtype = FLOAT64 if x.dtype.kind == "f" else x.dtype
+        if x.size == 0 or math.prod(x.shape[self.axis + 1 :]) < _COLUMNS_WORTH_A_LOOP:
+            return combine.accumulate(x, self.axis, dtype)
+        result = np.empty(x.shape, dtype)
+        rows, totals = np.moveaxis(x, self.axis, 0), np.moveaxis(result, self.axis, 0)
+        totals[0] = rows[0]
+        for i in range(1, len(rows)):
+            combine(totals[i - 1], rows[i], out=totals[i])
+        return result

@@ -102,22 +102,6 @@ class ConvTranspose(Product):
 
 
 @dataclass(frozen=True)
-class Argsort(Prim):
-    """The stable order of the last axis. NaN counts as the largest value."""
-
-    descending: bool
-
-    def infer(self, *inputs: Value) -> Fact:
-        return INT64, inputs[0].shape
-
-    def compute(self, *inputs: Array) -> Array:
-        (x,) = inputs
-        if self.descending:
-            return np.asarray(x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1])
-        return np.argsort(x, kind="stable")
-
-
-@dataclass(frozen=True)
 class NonZero(Prim):
     """The positions at which a boolean vector is true."""
 

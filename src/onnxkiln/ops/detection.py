@@ -1,7 +1,6 @@
 """Operators on boxes: pooling over regions, and suppressing overlaps."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import reduce
 
 from onnxkiln import dims
@@ -144,27 +143,6 @@ def _bins(first: Tensor, last: Tensor, count: int, length: Size) -> tuple[Tensor
     return clamped(places, length), ends > starts
 
 
-@dataclass(frozen=True)
-class _Boxes:
-    """The lowest and the highest corner of each box, as [2, boxes]."""
-
-    low: Tensor
-    high: Tensor
-
-    def pick(self, indices: Tensor) -> "_Boxes":
-        return _Boxes(tn.gather(self.low, [indices], 1), tn.gather(self.high, [indices], 1))
-
-    @property
-    def area(self) -> Tensor:
-        sides = tn.maximum(self.high - self.low, 0)
-        return tn.at(sides, 0, 0) * tn.at(sides, 0, 1)
-
-    def overlap(self, other: "_Boxes") -> Tensor:
-        """Intersection over union. Between boxes without area it is NaN, which exceeds no threshold."""
-        shared = _Boxes(tn.maximum(self.low, other.low), tn.minimum(self.high, other.high)).area
-        return shared / (self.area + other.area - shared)
-
-
 @op("NonMaxSuppression", since=10)
 def non_max_suppression(
     boxes: Tensor,
@@ -180,51 +158,17 @@ def non_max_suppression(
         *map(dims.eq, boxes.shape, (scores.shape[0], scores.shape[2], 4))
     )
     tn.require(fits, "boxes of shape {} do not fit scores of shape {}", boxes.shape, scores.shape)
-    batch, classes, count = scores.shape
+    _, classes, count = scores.shape
     most = _number("max_output_boxes_per_class", max_output_boxes_per_class, INT64)
     limit = 0 if most is None else dims.clamp(most.as_size(), 0, count)
     least = _number("score_threshold", score_threshold, scores.dtype)
     tolerated = _number("iou_threshold", iou_threshold, boxes.dtype)
-    if tolerated is not None:
-        tn.require_all((tolerated >= 0) & (tolerated <= 1), "iou_threshold must be from 0 to 1")
-
-    a, b = tn.split(tn.transpose(boxes, [0, 2, 1]), 1, [2, 2])
-    low, high = (a - b / 2, a + b / 2) if center_point_box else (tn.minimum(a, b), tn.maximum(a, b))
-    contests = tn.reshape(scores, [batch * classes, count])
-
-    def winners(i: Size) -> Tensor:
-        """The boxes kept for one class of one image, then -1 up to the limit."""
-        score = tn.at(contests, 0, i)
-        entrants = tn.nonzero(~tn.is_nan(score) if least is None else score > least)
-
-        def contest() -> list[Tensor]:
-            order = tn.gather(entrants, [tn.argsort(tn.gather(score, [entrants]), 0, descending=True)])
-            ranked = _Boxes(tn.at(low, 0, i // classes), tn.at(high, 0, i // classes)).pick(order)
-            kept = tn.gather(order, [_survivors(ranked, limit, 0 if tolerated is None else tolerated)])
-            return [tn.reshape(tn.pad(kept, [(0, limit - kept.size)], fill=-1), [limit])]
-
-        anyone = tn.scalar(dims.gt(entrants.size, 0), BOOL)
-        (row,) = tn.cond(anyone, contest, lambda: [tn.full([limit], -1, INT64)])
-        return tn.reshape(row, [limit])
-
-    table = tn.flatten(_stacked(batch * classes, [limit], INT64, winners))
+    if tolerated is None:
+        tolerated = tn.scalar(0, boxes.dtype)
+    tn.require_all((tolerated >= 0) & (tolerated <= 1), "iou_threshold must be from 0 to 1")
+    table = tn.flatten(tn.suppress(boxes, scores, limit, tolerated, least, centred=bool(center_point_box)))
     slots = tn.nonzero(table >= 0)
-    return tn.stack([slots / limit / classes, slots / limit % classes, tn.gather(table, [slots])], 1)
-
-
-def _survivors(ranked: _Boxes, limit: Size, tolerated: tn.Operand) -> Tensor:
-    """Keep the best box that is left and drop those that overlap it, until none is left."""
-    count = ranked.low.shape[1]
-    ranks = tn.iota(count)
-
-    def step(_: Size, states: list[Item]) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        left, best = states
-        left &= (ranks > best) & ~(ranked.overlap(ranked.pick(tn.unsqueeze(best, 0))) > tolerated)
-        following = tn.reduce_min(tn.where(left, ranks, count))
-        return following < count, [left, following], [best]
-
-    _, (kept,) = tn.loop(limit, None, [tn.full([count], True, BOOL), tn.constant(0, INT64)], step)
-    return kept
+    return tn.stack([slots / limit / classes, slots / limit % classes, tn.pick(table, slots)], 1)
 
 
 def _number(name: str, x: Tensor | None, dtype: DType) -> Tensor | None:

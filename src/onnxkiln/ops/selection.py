@@ -39,8 +39,7 @@ def top_k(
     count, length = k.as_size(), x.shape[tn.normal_axis(axis, x.rank)]
     fits = dims.all_of(dims.ge(count, 0), dims.le(count, length))
     tn.require(fits, "k is {}, but the axis has length {}", count, length)
-    indices = tn.narrow(tn.argsort(x, axis, descending=bool(largest)), axis, 0, dims.maximum(count, 0))
-    return tn.take_along(x, indices, axis), indices
+    return tn.top(x, axis, dims.maximum(count, 0), descending=bool(largest))
 
 
 @op("Unique", since=11)
@@ -50,12 +49,12 @@ def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> tuple[Tens
     slices = tn.move_axis(x, axis, 0)
     rows = tn.reshape(slices, [slices.shape[0], dims.product(slices.shape[1:])])
     order = _lexical_order(rows)
-    starts = _starts_of_runs(tn.gather(rows, [order]))
-    firsts = tn.gather(order, [tn.nonzero(starts)])
+    starts = _starts_of_runs(rows, order)
+    firsts = tn.pick(order, tn.nonzero(starts))
     groups = tn.cumulate("add", tn.cast(starts, INT64), 0) - 1
     if not sorted:
         appearance = tn.argsort(firsts, 0)
-        firsts, groups = tn.gather(firsts, [appearance]), tn.gather(tn.argsort(appearance, 0), [groups])
+        firsts, groups = tn.pick(firsts, appearance), tn.pick(tn.argsort(appearance, 0), groups)
     inverse = tn.scatter(tn.full(order.shape, 0, INT64), [order], groups)
     counts = tn.scatter(tn.full(firsts.shape, 0, INT64), [groups], tn.scalar(1, INT64), "add")
     return tn.gather(x, [firsts], axis), firsts, inverse, counts
@@ -74,9 +73,11 @@ def _lexical_order(rows: Tensor) -> Tensor:
     return order
 
 
-def _starts_of_runs(rows: Tensor) -> Tensor:
-    """Whether each row differs from the one before it. All NaNs count as one value."""
+def _starts_of_runs(rows: Tensor, order: Tensor) -> Tensor:
+    """Whether each row, in this order, differs from the one before it. All NaNs count as one value."""
     positions = tn.iota(rows.shape[0])
-    before = tn.gather(rows, [tn.maximum(positions - 1, 0)])
-    same = tn.equal(rows, before) | (tn.is_nan(rows) & tn.is_nan(before))
+    row, before = tn.pick(rows, order), tn.pick(rows, tn.pick(order, tn.maximum(positions - 1, 0)))
+    same = tn.equal(row, before)
+    if dtypes.is_float(rows.dtype):
+        same |= tn.is_nan(row) & tn.is_nan(before)
     return tn.equal(positions, 0) | ~tn.reduce_min(same, 1)

@@ -71,8 +71,11 @@ from onnxkiln.tensor.lookup import (
     element_indices as element_indices,
     gather,
     nonzero as nonzero,
+    pick as pick,
     scatter,
+    suppress as suppress,
     take_along,
+    top as top,
 )
 from onnxkiln.tensor.products import conv as conv, conv_transpose as conv_transpose, matmul
 from onnxkiln.tensor.randomness import random_normal as random_normal, random_uniform as random_uniform

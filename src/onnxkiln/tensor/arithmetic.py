@@ -5,15 +5,21 @@ from collections.abc import Callable, Sequence
 
 from onnxkiln import dims
 from onnxkiln.base import dtypes
-from onnxkiln.base.dtypes import BOOL
+from onnxkiln.base.dtypes import BOOL, INT64, UINT64
 from onnxkiln.errors import OperandError
 from onnxkiln.ir import scalars
 from onnxkiln.ir.elementwise import Cumulate, Reduce
+from onnxkiln.ir.ordering import Argsort
 from onnxkiln.tensor.core import Operand, Tensor, apply, cast, cast_lazily, elementwise, widen
-from onnxkiln.tensor.shaping import along, full, iota, move_axis, normal_axes, normal_axis, reshape
-from onnxkiln.tensor.trace import require
+from onnxkiln.tensor.shaping import along, full, iota, normal_axes, normal_axis, reshape, squeeze
+from onnxkiln.tensor.trace import assume, require
 
 Axes = int | Sequence[int] | None
+
+_LANES = 8
+"""Of a typical vector."""
+_LONGEST_EXACT = 2**24
+"""float32 holds every integer up to here."""
 
 
 def _unary(op: str) -> Callable[[Tensor], Tensor]:
@@ -88,9 +94,9 @@ def reduce_min(x: Tensor, axes: Axes = None, *, keepdims: bool = False) -> Tenso
 def reduce_mean(x: Tensor, axes: Axes = None, *, keepdims: bool = False) -> Tensor:
     chosen = range(x.rank) if axes is None else normal_axes([axes] if isinstance(axes, int) else axes, x.rank)
     count = dims.product(x.shape[axis] for axis in chosen)
-    if x.dtype in (dtypes.INT64, dtypes.UINT64):
+    if x.dtype in (INT64, UINT64):
         return _long_mean(x, chosen, count, keepdims)
-    wide = widen(x) if dtypes.is_float(x.dtype) else cast(x, dtypes.INT64)
+    wide = widen(x) if dtypes.is_float(x.dtype) else cast(x, INT64)
     return cast_lazily(reduce_sum(wide, chosen, keepdims=keepdims) / count, x.dtype)
 
 
@@ -104,26 +110,34 @@ def _long_mean(x: Tensor, axes: Axes, count: dims.Size, keepdims: bool) -> Tenso
 
 def argmax(x: Tensor, axis: int, *, keepdims: bool = False, last: bool = False) -> Tensor:
     """The position of the first (or last) largest element. NaN beats every number."""
-    return _position_of(reduce_max(x, axis, keepdims=True), x, axis, keepdims, last)
+    return _position_of("max", x, axis, keepdims, last)
 
 
 def argmin(x: Tensor, axis: int, *, keepdims: bool = False, last: bool = False) -> Tensor:
-    return _position_of(reduce_min(x, axis, keepdims=True), x, axis, keepdims, last)
+    return _position_of("min", x, axis, keepdims, last)
 
 
-def _position_of(best: Tensor, x: Tensor, axis: int, keepdims: bool, last: bool) -> Tensor:
-    axis = normal_axis(axis, x.rank)
-    length = x.shape[axis]
+def _position_of(op: str, x: Tensor, axis: int, keepdims: bool, last: bool) -> Tensor:
+    axis, x = normal_axis(axis, x.rank), _combinable(op, x)
+    length, columns = x.shape[axis], dims.product(x.shape[axis + 1 :])
     require(dims.gt(length, 0), "axis {} is empty, so it has no extreme element", axis)
-    found = equal(x, best) | is_nan(x) if dtypes.is_float(x.dtype) else equal(x, best)
-    candidates = where(found, along(iota(length), axis, x.rank), 0 if last else length - 1)
-    return _reduce("max" if last else "min", candidates, axis, keepdims)
+    is_float, is_short = dtypes.is_float(x.dtype), dims.lt(length, _LANES) == 1
+    if is_float and not (last or is_short) and columns in range(2, _LANES):
+        # Neither the axis nor the columns fill a vector. Selection takes several lines at once.
+        first = apply(Argsort(True, axis, 1), x if op == "max" else -x)
+        return first if keepdims else squeeze(first, axis)
+    best = _reduce(op, x, axis, keepdims=True)
+    found = equal(x, best) | is_nan(x) if is_float else equal(x, best)
+    # Vectors carry positions as floats, where those are exact.
+    in_vectors = is_float and not (is_short and columns == 1) and assume(dims.le(length, _LONGEST_EXACT))
+    positions = along(cast(iota(length), x.dtype if in_vectors else INT64), axis, x.rank)
+    candidates = where(found, positions, 0 if last else length - 1)
+    return cast(_reduce("max" if last else "min", candidates, axis, keepdims), INT64)
 
 
 def cumulate(op: str, x: Tensor, axis: int) -> Tensor:
     """The running `add`, `mul`, `min` or `max` along an axis, each element included."""
-    result = apply(Cumulate(op), move_axis(_combinable(op, x), axis, -1))
-    return cast_lazily(move_axis(result, -1, axis), x.dtype)
+    return cast_lazily(apply(Cumulate(op, normal_axis(axis, x.rank)), _combinable(op, x)), x.dtype)
 
 
 def require_all(condition: Tensor, message: str) -> None:

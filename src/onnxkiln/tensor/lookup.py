@@ -6,14 +6,15 @@ import numpy as np
 
 from onnxkiln import dims
 from onnxkiln.base import dtypes
-from onnxkiln.base.dtypes import BOOL, INT64
+from onnxkiln.base.dtypes import BOOL, FLOAT32, FLOAT64, INT64
 from onnxkiln.dims import Shape, Size
 from onnxkiln.errors import OperandError
 from onnxkiln.ir.control import Check
 from onnxkiln.ir.elementwise import Iota
 from onnxkiln.ir.graph import Value
 from onnxkiln.ir.indexing import Bound, Broadcast, Gather, Reshape, Scatter, View
-from onnxkiln.ir.kernels import Argsort, NonZero
+from onnxkiln.ir.kernels import NonZero
+from onnxkiln.ir.ordering import Argsort, Suppress
 from onnxkiln.ir.scalars import sum_type
 from onnxkiln.tensor import symbolic, trace
 from onnxkiln.tensor.core import (
@@ -27,7 +28,7 @@ from onnxkiln.tensor.core import (
     same_dtype,
     widen,
 )
-from onnxkiln.tensor.shaping import along, broadcast_to, iota, move_axis, narrow, normal_axis, reshape
+from onnxkiln.tensor.shaping import along, broadcast_to, iota, narrow, normal_axis, reshape
 from onnxkiln.tensor.trace import require
 
 
@@ -109,8 +110,8 @@ def gather(x: Tensor, indices: Sequence[Tensor], axis: int = 0) -> Tensor:
 
 
 def pick(table: Tensor, index: Tensor) -> Tensor:
-    """`table[index]` of a vector, unchecked: the caller has kept the int64 indices in range."""
-    return apply(Gather(index.shape, 0), table, index)
+    """`table[index]`, unchecked: the caller has kept the int64 indices in range."""
+    return apply(Gather(index.shape + table.shape[1:], 0), table, index)
 
 
 def element_indices(index: Tensor, axis: int) -> list[Tensor]:
@@ -147,7 +148,23 @@ def scatter(x: Tensor, indices: Sequence[Tensor], updates: Tensor, combiner: str
 
 def argsort(x: Tensor, axis: int, *, descending: bool = False) -> Tensor:
     """Equal elements keep their order. NaN counts as the largest value."""
-    return move_axis(apply(Argsort(descending), move_axis(widen(x), axis, -1)), -1, axis)
+    axis = normal_axis(axis, x.rank)
+    return apply(Argsort(descending, axis, x.shape[axis]), widen(x))
+
+
+def top(x: Tensor, axis: int, count: Size, *, descending: bool) -> tuple[Tensor, Tensor]:
+    """The first `count` elements in the order of `argsort`, and their positions. The axis has that many."""
+    positions = apply(Argsort(descending, normal_axis(axis, x.rank), count), widen(x))
+    return apply(Gather(positions.shape, 0), x, *element_indices(positions, axis)), positions
+
+
+def suppress(
+    boxes: Tensor, scores: Tensor, limit: Size, tolerated: Tensor, least: Tensor | None, *, centred: bool
+) -> Tensor:
+    """Non-maximum suppression, as `Suppress` describes it."""
+    operands = [boxes, scores, tolerated, *([] if least is None else [least])]
+    dtype = FLOAT64 if FLOAT64 in (boxes.dtype, scores.dtype) else FLOAT32
+    return apply(Suppress(limit, centred), *(cast(x, dtype) for x in operands))
 
 
 def nonzero(mask: Tensor) -> Tensor:

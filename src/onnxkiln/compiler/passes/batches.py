@@ -18,7 +18,8 @@ from onnxkiln.ir.elementwise import Bitcast, Cast, Cumulate, Map, Reduce
 from onnxkiln.ir.fourier import Fourier
 from onnxkiln.ir.graph import Node, Region, Value
 from onnxkiln.ir.indexing import Bound, Broadcast, Concat, Gather, Pad, Reshape, Slice, Transpose, Windows
-from onnxkiln.ir.kernels import Argsort, Conv, ConvTranspose, MatMul
+from onnxkiln.ir.kernels import Conv, ConvTranspose, MatMul
+from onnxkiln.ir.ordering import Argsort
 from onnxkiln.ir.overlap import OverlapAdd
 from onnxkiln.ir.trees import Trees
 
@@ -171,7 +172,7 @@ class _Proof:
                 moved = order.index(axis)
             case Reduce(_, axes) if axis not in axes:
                 moved = axis - sum(gone < axis for gone in axes)
-            case Cumulate() | Argsort() if axis != last:
+            case Cumulate(_, along) | Argsort(_, along) if axis != along:
                 moved = axis
             case Bound(length) if not self._counts(length):
                 moved = axis

@@ -77,7 +77,7 @@ class _Planner:
         for y in root.results:
             is_planned = all(map(placement.is_known_at_entry, dims.symbols_of(*y.shape)))
             outputs.append((Buffer("output" if is_planned else "arena", y.dtype, y.size), y.shape))
-        last = [step for y, (buffer, _) in zip(root.results, outputs) for step in self._fill(y, buffer)]
+        last = [step for y, (buffer, _) in zip(root.results, outputs) for step in self._give(y, buffer)]
         steps = map_steps(
             self._nodes(root, ()) + last,
             lambda step: self._fusion.complete(step) if isinstance(step, FusionGroup) else step,
@@ -151,6 +151,15 @@ class _Planner:
 
     def _fill(self, value: Value, buffer: Buffer) -> list[Step]:
         return self._deliver(value, BufferView.dense(buffer, value.shape))
+
+    def _give(self, result: Value, buffer: Buffer) -> list[Step]:
+        """A routine writes straight to an output that is its whole result."""
+        node = result.node
+        is_routine = node is not None and type(node.prim) in ROUTINES and not node.prim.defines
+        if is_routine and buffer.kind == "output" and self._buffer(result).kind != "output":
+            self._placement.assign(result, buffer)
+            return []
+        return self._fill(result, buffer)
 
     def _suitable(self, value: Value, suits: Callable[[BufferView], bool]) -> tuple[list[Step], BufferView]:
         """The value's own place if that suits, and otherwise a row-major one."""

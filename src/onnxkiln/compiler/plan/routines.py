@@ -9,14 +9,15 @@ from onnxkiln.compiler.buffers import Buffer
 from onnxkiln.compiler.kernels import Pointer
 from onnxkiln.compiler.plan import numerics, trees
 from onnxkiln.compiler.program import THREADS, Draw, Fetch, Routine, Step, Verify
-from onnxkiln.dims import Size, Symbol
+from onnxkiln.dims import Shape, Size, Symbol
 from onnxkiln.ir.control import Check
 from onnxkiln.ir.determinant import Determinant
 from onnxkiln.ir.elementwise import Cumulate
 from onnxkiln.ir.fourier import Fourier
 from onnxkiln.ir.graph import Node, Prim
 from onnxkiln.ir.indexing import Bound
-from onnxkiln.ir.kernels import Argsort, Entropy, NonZero, RunNumber
+from onnxkiln.ir.kernels import Entropy, NonZero, RunNumber
+from onnxkiln.ir.ordering import Argsort, Suppress
 from onnxkiln.ir.overlap import OverlapAdd
 from onnxkiln.ir.trees import Trees
 from onnxkiln.tensor.trace import constant
@@ -24,6 +25,9 @@ from onnxkiln.tensor.trace import constant
 _HEADER = "kiln_routines.h"
 _PIECES_PER_THREAD = 4
 """As `kiln_pool.h` divides a kernel's tasks."""
+_RUNNING_COLUMNS = 1024
+"""As in `kiln_cumulate.h`."""
+_MOST_LANES = 16
 
 
 @dataclass(frozen=True)
@@ -53,21 +57,45 @@ def _nonzero(prim: NonZero, call: Operands) -> list[Step]:
     return [Routine("kiln_nonzero", _HEADER, args), Fetch((prim.count,), report)]
 
 
+def _pieces(items: Size) -> Size:
+    """How many tasks to make of the items, when each task needs scratch memory."""
+    return dims.minimum(items, THREADS.dim * dims.select(dims.gt(THREADS.dim, 1), _PIECES_PER_THREAD, 1))
+
+
+def _around(shape: Shape, axis: int) -> tuple[Size, Size, Size]:
+    return dims.product(shape[:axis]), shape[axis], dims.product(shape[axis + 1 :])
+
+
 def _cumulate(prim: Cumulate, call: Operands) -> list[Step]:
     (x,) = call.node.inputs
-    args = (call.output, *call.inputs, x.shape[-1], ("add", "mul", "min", "max").index(prim.op))
-    return [
-        Routine(f"kiln_cumulate_{suffix(x.dtype)}", _HEADER, args, dims.product(x.shape[:-1]), 4 * x.size)
-    ]
+    outer, length, columns = _around(x.shape, prim.axis)
+    blocks = dims.ceil_div(columns, _RUNNING_COLUMNS)
+    args = (call.output, *call.inputs, length, columns, blocks, ("add", "mul", "min", "max").index(prim.op))
+    cycles = x.size * (4 if columns == 1 else 1)
+    return [Routine(f"kiln_cumulate_{suffix(x.dtype)}", "kiln_cumulate.h", args, outer * blocks, cycles)]
 
 
 def _argsort(prim: Argsort, call: Operands) -> list[Step]:
-    (x,) = call.node.inputs
-    spare = Pointer(Buffer("arena", INT64, x.size))
-    args = (call.output, *call.inputs, spare, x.shape[-1], int(prim.descending))
+    (x,), count = call.node.inputs, prim.count
+    outer, length, stride = _around(x.shape, prim.axis)
+    lines, room = outer * stride, dims.minimum(3 * count, length)
+    tasks, is_in_place = _pieces(lines), count == length and stride == 1
+    scratch = Pointer(Buffer("arena", UINT64, tasks * room * (1 if is_in_place else 2)))
+    sizes = (lines, length, stride, count, int(prim.descending), room, tasks)
+    args = (call.output, *call.inputs, scratch, *sizes)
     return [
-        Routine(f"kiln_argsort_{suffix(x.dtype)}", _HEADER, args, dims.product(x.shape[:-1]), 50 * x.size)
+        Routine(f"kiln_argsort_{suffix(x.dtype)}", "kiln_sort.h", args, tasks, x.size + 30 * lines * room)
     ]
+
+
+def _suppress(prim: Suppress, call: Operands) -> list[Step]:
+    _, scores, _, *least = call.node.inputs
+    images, classes, count = scores.shape
+    tasks, room = _pieces(images * classes), 5 * (prim.limit + _MOST_LANES)
+    scratch = (Buffer("arena", UINT64, tasks * 2 * count), Buffer("arena", scores.dtype, tasks * room))
+    sizes = (images * classes, classes, count, prim.limit, int(prim.centred), len(least), room, tasks)
+    args = (call.output, *call.inputs[:3], call.inputs[-1], *map(Pointer, scratch), *sizes)
+    return [Routine(f"kiln_suppress_{suffix(scores.dtype)}", "kiln_suppress.h", args, tasks, 4 * scores.size)]
 
 
 def _trees(prim: Trees, call: Operands) -> list[Step]:
@@ -77,7 +105,7 @@ def _trees(prim: Trees, call: Operands) -> list[Step]:
     args: tuple[Pointer | Size, ...] = (call.output, *call.inputs, *tables, *x.shape, *packed.numbers)
     name, tasks = f"kiln_{packed.kernel}_{suffix(x.dtype)}", dims.ceil_div(rows, trees.ROWS_PER_BLOCK)
     if packed.scratch_words is not None:
-        tasks = dims.minimum(tasks, THREADS.dim * dims.select(dims.gt(THREADS.dim, 1), _PIECES_PER_THREAD, 1))
+        tasks = _pieces(tasks)
         args += (Pointer(Buffer("arena", UINT64, tasks * packed.scratch_words)), tasks)
     return [Routine(name, "kiln_trees.h", args, tasks, packed.cycles_per_row * rows)]
 
@@ -87,6 +115,7 @@ ROUTINES: dict[type[Prim], Callable[..., list[Step]]] = {
     NonZero: _nonzero,
     Cumulate: _cumulate,
     Argsort: _argsort,
+    Suppress: _suppress,
     Entropy: lambda _, call: [Draw(call.output)],
     RunNumber: lambda _, call: [Draw(call.output, seeded=True)],
     Trees: _trees,
