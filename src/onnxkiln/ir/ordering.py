@@ -49,6 +49,8 @@ def _smallest(keys: Array, count: int) -> Array:
     if count == 1:
         return np.asarray(keys.argmin(-1, keepdims=True))
     if keys.shape[-1] < _LENGTH_WORTH_SELECTING * count:
+        if keys.itemsize > 2 and int(keys.max()) - int(least := keys.min()) < 2**16:
+            keys = (keys - least).astype(np.uint16)  # which NumPy sorts by radix
         return np.argsort(keys, kind="stable")[..., :count]
     worst = np.partition(keys, count - 1)[..., count - 1 : count].copy()
     chosen = keys <= worst
