@@ -23,6 +23,8 @@ fuzz: .venv/.dev
 bench: .venv/.bench
 	$(BIN)/python benchmarks/networks.py --chart docs/performance.svg
 	$(BIN)/python benchmarks/networks.py --scaling
+	$(BIN)/python benchmarks/layers.py
+	$(BIN)/python benchmarks/layers.py --products
 	$(BIN)/python benchmarks/trees.py
 	$(BIN)/python benchmarks/trees.py --loading
 	$(BIN)/python benchmarks/scoring.py
