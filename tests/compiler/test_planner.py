@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support import check, ints, model, node
+from support import check, ints, model, node, normal
 
 
 @pytest.mark.parametrize("keys", [np.array([1, 1, 0, 1, 1]), np.array(["a", "a", "", "a", "a"], object)])
@@ -16,3 +16,15 @@ def test_a_check_that_rests_on_a_later_assumption_does_not_refuse_valid_input(ke
     constants = {"key": keys[:1], "square": ints(2, 2)}
     proto = model(nodes, feeds, constants=constants, shapes={"x": ["n"], "keys": ["m"]})
     check(proto, feeds, [np.array([[7, 8], [10, 11]])])
+
+
+@pytest.mark.parametrize("outputs", ["y", "swapped y", "y flat swapped", "negated flat y"])
+def test_a_reshaped_result_of_a_routine_may_be_several_outputs(outputs):
+    feeds = {"x": normal(3, 256, 1)}
+    nodes = [
+        node("DFT", "x"),
+        node("Transpose", "y", "swapped"),
+        node("Flatten", "y", "flat"),
+        node("Neg", "y", "negated"),
+    ]
+    check(model(nodes, feeds, outputs, shapes={"x": ["n", 256, 1]}), feeds, atol=1e-4)

@@ -41,7 +41,7 @@ from onnxkiln.compiler.target import Target
 from onnxkiln.dims import Shape, Size, Symbol
 from onnxkiln.ir.control import Check, Guard, If, Loop, Read, assumes
 from onnxkiln.ir.graph import Node, Region, Value
-from onnxkiln.ir.indexing import Concat, Pad, Scatter
+from onnxkiln.ir.indexing import Concat, Pad, Reshape, Scatter
 from onnxkiln.ir.kernels import NonZero
 from onnxkiln.tensor.symbolic import elements_of
 
@@ -153,11 +153,15 @@ class _Planner:
         return self._deliver(value, BufferView.dense(buffer, value.shape))
 
     def _give(self, result: Value, buffer: Buffer) -> list[Step]:
-        """A routine writes straight to an output that is its whole result."""
-        node = result.node
+        """A routine writes straight to an output that is its whole result, in any shape."""
+        source = result
+        while source.node is not None and isinstance(source.node.prim, Reshape):
+            source = source.node.inputs[0]
+        node = source.node
         is_routine = node is not None and type(node.prim) in ROUTINES and not node.prim.defines
-        if is_routine and buffer.kind == "output" and self._buffer(result).kind != "output":
-            self._placement.assign(result, buffer)
+        fits = buffer.kind == "output" and source.size == result.size
+        if is_routine and fits and self._buffer(source).kind != "output":
+            self._placement.assign(source, buffer)
             return []
         return self._fill(result, buffer)
 
