@@ -184,23 +184,36 @@ def test_external_data_is_read_anew_by_each_session_and_kept_by_it(engine, tmp_p
         InferenceSession(path, engine=engine)
 
 
+def save_large(folder, weights):
+    """A file of this size is read when it is needed, and a smaller one at once."""
+    (folder / "w.bin").write_bytes(weights.tobytes() + bytes(1 << 16))
+
+
 def test_a_session_from_the_cache_never_mixes_old_and_new_external_data(tmp_path):
-    path = save_with_external_data(tmp_path)
-    W.tofile(tmp_path / "w.bin")
+    path = save_with_external_data(tmp_path, length=W.nbytes)
+    save_large(tmp_path, W)
     _, cached = (InferenceSession(path, engine="native") for _ in range(2))
-    np.negative(W).tofile(tmp_path / "w.bin")
+    save_large(tmp_path, -W)
     assert_same(cached.run(None, FEEDS), [FEEDS["x"] + W])
     with pytest.raises(ModelError, match=r"w\.bin.*changed"):
         cached.run(["w"], FEEDS)
 
 
 def test_external_data_that_changes_between_hashing_and_reading_is_refused(tmp_path):
-    path = save_with_external_data(tmp_path)
-    W.tofile(tmp_path / "w.bin")
+    path = save_with_external_data(tmp_path, length=W.nbytes)
+    save_large(tmp_path, W)
     (source := Source.of(path)).digests(["w.bin"])
-    np.negative(W).tofile(tmp_path / "w.bin")
+    save_large(tmp_path, -W)
     with pytest.raises(ModelError, match=r"w\.bin has changed"):
         InferenceSession(source, engine="numpy")
+
+
+def test_a_session_keeps_the_small_external_data_that_it_began_with(tmp_path):
+    path = save_with_external_data(tmp_path)
+    W.tofile(tmp_path / "w.bin")
+    _, cached = (InferenceSession(path, engine="native") for _ in range(2))
+    np.negative(W).tofile(tmp_path / "w.bin")
+    assert_same(cached.run(["y", "w"], FEEDS), [FEEDS["x"] + W, W])
 
 
 def save_with_external_default(folder, location, *, called):

@@ -50,8 +50,10 @@ def test_another_process_compiles_for_itself(tmp_path, monkeypatch):
 
 
 def test_external_data_that_has_changed_is_not_pickled(tmp_path):
-    session = onnxkiln.InferenceSession(*with_external_data(tmp_path))
-    (tmp_path / "data" / "w.bin").write_bytes(bytes(48))
+    path, options = with_external_data(tmp_path)
+    (data := tmp_path / "data" / "w.bin").write_bytes(W.tobytes() + bytes(1 << 16))  # too large to be copied
+    session = onnxkiln.InferenceSession(path, options)
+    data.write_bytes(bytes(W.nbytes + (1 << 16)))
     with pytest.raises(onnxkiln.ModelError, match="has changed"):
         pickle.dumps(session)
 
