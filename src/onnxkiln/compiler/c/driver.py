@@ -70,7 +70,7 @@ class Driver:
                     self._out.line(f"out[{position}].shape[{axis}] = {self._size(length)};")
         self._out.line("return KILN_OK;")
         self._declarations.line(f"kiln_arg arg[{self._most_args}];")
-        self._declarations.line(f"int64_t numbers[{self._most_numbers}];")
+        self._declarations.line(f"int64_t numbers[{self._most_numbers}] = {{0}};")
         return f"{self._declarations}{self._out}"
 
     def _bind_inputs(self) -> None:
