@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import threading
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -23,6 +25,9 @@ if TYPE_CHECKING:
     from onnxkiln.frontend.graph import Graph
     from onnxkiln.runtime.building import Builder
     from onnxkiln.runtime.plan import ExecutionPlan
+
+_MANY_COLLECTIONS = 30
+"""Of the middle generation. Each stands for some 7,000 new objects."""
 
 
 @dataclass(eq=False)
@@ -52,7 +57,8 @@ class NativeEngine:
         self, key: Key, graph: Callable[[], Graph], plan: Callable[[Graph], ExecutionPlan]
     ) -> Executable:
         try:
-            executable = self._load(key) or self._build(key, graph, plan)
+            with _collecting_afterwards():
+                executable = self._load(key) or self._build(key, graph, plan)
             for each in executable.libraries():
                 each.load()
         except (ToolchainError, UnsupportedError) as error:  # no one node is to blame
@@ -104,6 +110,15 @@ class NativeEngine:
                 self.warns = False
                 message = f"{label} {note.text.strip()}; session.explain() lists any others"
                 warnings.warn(message, FallbackWarning, stacklevel=2)
+
+
+@contextmanager
+def _collecting_afterwards() -> Iterator[None]:
+    """A large compilation leaves a full garbage collection due, which would stall one of the next runs."""
+    before = gc.get_stats()[1]["collections"]
+    yield
+    if gc.get_stats()[1]["collections"] - before >= _MANY_COLLECTIONS:
+        gc.collect()
 
 
 def _input_names(graph: Graph) -> tuple[str, ...]:
