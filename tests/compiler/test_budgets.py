@@ -34,9 +34,9 @@ BUDGETS = {
     "loop_if": Budget(5, 6, 2, 4_096),
     "lstm": Budget(8, 9, 3, 221_184),
     "mlp": Budget(5, 5, 0, 6_208),
-    "resnet50": Budget(47, 93, 37, 64_851_968),
+    "resnet50": Budget(50, 93, 37, 71_108_608),
     "set_transformer": Budget(19, 43, 6, 445_568),
-    "unet": Budget(34, 36, 21, 3_983_872),
+    "unet": Budget(34, 36, 21, 5_146_368),
 }
 
 

@@ -75,7 +75,9 @@ def _shares_reads(body: Expr, position: Local, channel: Local) -> bool:
         or not reductions[0].symbols >= {position, channel}
     ):
         return False
-    reads = (expr.symbols for expr in reductions[0].walk() if isinstance(expr, Element))
+    reads = [expr.symbols for expr in reductions[0].walk() if isinstance(expr, Element)]
+    if not any(symbols >= {position, channel} for symbols in reads):
+        return False  # a matrix product, which is a reduction only when it has too few rows for this
     return any(position not in symbols and symbols >= {channel, *reductions[0].loops} for symbols in reads)
 
 

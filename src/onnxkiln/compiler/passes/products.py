@@ -8,6 +8,7 @@ from onnxkiln.compiler.passes import integers, unpacked
 from onnxkiln.compiler.passes.contraction import contract, variables
 from onnxkiln.compiler.passes.patterns import Constant, Match, Op, apply_rules, rule
 from onnxkiln.compiler.passes.transposed import conv_transpose
+from onnxkiln.compiler.passes.winograd import conv_by_winograd
 from onnxkiln.compiler.target import Target
 from onnxkiln.ir.elementwise import Cast, Map
 from onnxkiln.ir.graph import Region
@@ -18,7 +19,7 @@ _WIDENED = Op(Cast, "x", dtype=INT32)
 
 
 def lower_products(root: Region, target: Target) -> Region:
-    return apply_rules((_centred_bytes, _bytes, _fed_operand, _any_product), root, target)
+    return apply_rules((_centred_bytes, _bytes, _fed_operand, conv_by_winograd, _any_product), root, target)
 
 
 @rule(Op(MatMul, Op(Map, _WIDENED, "zero", op="sub"), Constant("w")))

@@ -27,9 +27,13 @@ def rewrite(root: Region, target: Target) -> Region:
 
 @rule(Op(Conv, "x", "w"))
 def depthwise_as_reduction(match: Match[Conv], x: Tensor, w: Tensor) -> Tensor | None:
-    """Each channel has its own few taps, so this is a reduction, which is vectorised across channels."""
+    """Each channel has its own few taps, so this is a reduction, which is vectorised across channels.
+
+    It stays a product if one channel has enough features to fill a vector.
+    """
     conv = match.prim
-    if w.shape[1] != 1 or conv.groups == 1:
+    fills_vectors = dims.ge(w.shape[0], conv.groups * match.target.lanes(w.dtype)) == 1
+    if w.shape[1] != 1 or conv.groups == 1 or fills_vectors:
         return None
     (batch, features, *positions), taps = conv.shape, w.shape[2:]
     rank = len(taps)
@@ -73,7 +77,7 @@ _SOFTPLUS = Op(
 
 @rule(Op(Map, _SOFTPLUS, op="tanh"))
 def tanh_of_softplus_as_ratio(match: Match[Map], x: Tensor, floor: Tensor) -> Tensor | None:
-    """Mish, as it is exported before opset 18. This spares a `tanh`, and a `log1p`, which has no vector form.
+    """Mish, as it is exported before opset 18. This spares a `tanh` and a `log1p`.
 
     tanh(log(1 + e)) is a ratio of polynomials in e. It rounds to 1 from x = 20 on, long before they overflow.
     """

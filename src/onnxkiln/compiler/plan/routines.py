@@ -7,7 +7,8 @@ from onnxkiln import dims
 from onnxkiln.base.dtypes import INT64, UINT64, suffix
 from onnxkiln.compiler.buffers import Buffer
 from onnxkiln.compiler.kernels import Pointer
-from onnxkiln.compiler.plan import numerics, trees
+from onnxkiln.compiler.passes.winograd import Winograd
+from onnxkiln.compiler.plan import numerics, trees, winograd
 from onnxkiln.compiler.program import THREADS, Draw, Fetch, Routine, Step, Verify
 from onnxkiln.dims import Shape, Size, Symbol
 from onnxkiln.ir.control import Check
@@ -119,6 +120,7 @@ ROUTINES: dict[type[Prim], Callable[..., list[Step]]] = {
     Entropy: lambda _, call: [Draw(call.output)],
     RunNumber: lambda _, call: [Draw(call.output, seeded=True)],
     Trees: _trees,
+    Winograd: winograd.winograd,
     Fourier: numerics.fourier,
     Determinant: numerics.determinant,
     OverlapAdd: numerics.overlap_add,

@@ -1,0 +1,253 @@
+/* Winograd's convolution of channel-last images, in tiles of 4 outputs along each axis that has several taps.
+
+   An output's rounding error follows the size of its whole tile's inputs. So a tile is summed directly unless
+   every window in it has a fair share of that size. A hole of zeros, an outlier or a NaN fails that test. */
+
+enum {
+  KILN_WINOGRAD_LANES = KILN_VECTOR_BYTES / 4,
+  KILN_WINOGRAD_ROWS = 6,
+  KILN_WINOGRAD_SPREAD = 256, /* between the largest and the smallest sum of squares in a tile that passes */
+  KILN_WINOGRAD_TILES = 64    /* more than a block has */
+};
+
+#define KILN_FOR(i, count) KILN_UNROLL(8) for (int i = 0; i < (count); i++)
+
+/* The constants of one variant. All that takes them is inlined, so that they fold. */
+typedef struct {
+  int high, wide; /* taps */
+  int vectors;    /* in a panel of weights */
+} kiln_winograd_form;
+
+KILN_INLINE int kiln_tile_outputs(int taps) { return taps == 1 ? 1 : 4; }
+KILN_INLINE int kiln_tile_span(int taps) { return taps == 1 ? 1 : taps + 3; }
+
+/* The points are 0, then each of these and its negative, then infinity. */
+KILN_INLINE float kiln_point(int taps, int pair) {
+  return taps == 3 ? (pair ? 1.5f : 0.625f) : pair == 0 ? 0.5f : pair == 1 ? 1.0f : 2.0f;
+}
+
+KILN_INLINE kiln_vf32 kiln_add_scaled(kiln_vf32 sum, float factor, kiln_vf32 x) {
+  return factor == 1 ? sum + x : factor == -1 ? sum - x : kiln_fma_vf32(kiln_splat_vf32(factor), x, sum);
+}
+
+/* In place. Each point's value is the inputs times the polynomial that is 0 at all the other points. */
+KILN_INLINE void kiln_to_points(kiln_vf32 *x, int taps) {
+  const int pairs = taps == 1 ? 0 : (taps + 1) / 2, span = kiln_tile_span(taps);
+  kiln_vf32 in[8];
+  KILN_FOR(i, span) in[i] = x[i];
+  KILN_FOR(pair, pairs) {
+    kiln_vf32 e[8];
+    KILN_FOR(i, span) e[i] = in[i];
+    KILN_FOR(other, pairs - 1) {
+      const float root = kiln_point(taps, other + (other >= pair));
+      KILN_FOR(i, span - 2 - 2 * other) e[i] = kiln_add_scaled(e[i + 2], -root * root, e[i]);
+    }
+    const float p = kiln_point(taps, pair);
+    x[1 + 2 * pair] = kiln_add_scaled(e[2], p, e[1]), x[2 + 2 * pair] = kiln_add_scaled(e[2], -p, e[1]);
+    if (pair == 0) x[0] = kiln_add_scaled(e[2], -p * p, e[0]), x[span - 1] = kiln_add_scaled(e[3], -p * p, e[1]);
+  }
+}
+
+/* In place. Output i is the sum of each point's value times the point to the power i. */
+KILN_INLINE void kiln_from_points(kiln_vf32 *x, int taps) {
+  if (taps == 1) return;
+  kiln_vf32 y[4] = {x[0], {0}, {0}, x[taps + 2]};
+  KILN_FOR(pair, (taps + 1) / 2) {
+    const float p = kiln_point(taps, pair);
+    const kiln_vf32 even = x[1 + 2 * pair] + x[2 + 2 * pair], odd = x[1 + 2 * pair] - x[2 + 2 * pair];
+    y[0] += even, y[3] = kiln_add_scaled(y[3], p * p * p, odd);
+    y[1] = pair ? kiln_add_scaled(y[1], p, odd) : p * odd;
+    y[2] = pair ? kiln_add_scaled(y[2], p * p, even) : p * p * even;
+  }
+  KILN_FOR(i, 4) x[i] = y[i];
+}
+
+/* The tile is cut in blocks of 2 along each axis, so that every window holds a whole one. It also fails if
+   its squares may have underflowed, or if the transforms could overflow. */
+KILN_INLINE int kiln_is_even_tile(const float *x, int64_t line, int64_t channels, const float *importance,
+                                  kiln_winograd_form form) {
+  const int rows = kiln_tile_span(form.high), columns = kiln_tile_span(form.wide);
+  kiln_vf32 blocks[3][4] = {0};
+  for (int64_t next = 0; next < channels; next += KILN_WINOGRAD_LANES) {
+    const int64_t c = kiln_min(next, channels - KILN_WINOGRAD_LANES);
+    KILN_FOR(i, rows) KILN_FOR(j, columns / 2) {
+      const float *const at = x + i * line + 2 * j * channels + c;
+      const kiln_vf32 a = kiln_load_vf32(at), b = kiln_load_vf32(at + channels);
+      blocks[i / 2][j] = kiln_fma_vf32(kiln_fma_vf32(a, a, b * b), kiln_load_vf32(importance + c), blocks[i / 2][j]);
+    }
+  }
+  float least = INFINITY, most = 0, total = 0;
+  KILN_FOR(i, (rows + 1) / 2) KILN_FOR(j, columns / 2) {
+    const float size = kiln_reduce_add_vf32(blocks[i][j]);
+    least = size < least ? size : least, most = size > most ? size : most, total += size;
+  }
+  return most <= KILN_WINOGRAD_SPREAD * least && least > 0x1p-100f && total < 0x1p100f;
+}
+
+/* The last vector of channels may overlap the one before it. */
+KILN_INLINE void kiln_transform_tile(float *points, int64_t pitch, const float *x, int64_t line, int64_t channels,
+                                     kiln_winograd_form form) {
+  const int rows = kiln_tile_span(form.high), columns = kiln_tile_span(form.wide);
+  for (int64_t next = 0; next < channels; next += KILN_WINOGRAD_LANES) {
+    const int64_t c = kiln_min(next, channels - KILN_WINOGRAD_LANES);
+    kiln_vf32 tile[8][6], row[8];
+    KILN_UNROLL(1) for (int i = 0; i < rows; i++) {
+      KILN_FOR(j, columns) row[j] = kiln_load_vf32(x + i * line + j * channels + c);
+      kiln_to_points(row, form.wide);
+      KILN_FOR(j, columns) tile[j][i] = row[j];
+    }
+    KILN_FOR(j, columns) {
+      kiln_to_points(tile[j], form.high);
+      KILN_FOR(i, rows) kiln_store_vf32(points + (i * columns + j) * pitch + c, tile[j][i]);
+    }
+  }
+}
+
+KILN_INLINE void kiln_store_features(float *y, kiln_vf32 x, int64_t count) {
+  if (KILN_RARELY(count < KILN_WINOGRAD_LANES)) kiln_store_part_vf32(y, x, count);
+  else kiln_store_vf32(y, x);
+}
+
+/* Where a tile is. The last along an axis starts early, and its first outputs belong to its neighbour. */
+typedef struct {
+  const float *x;
+  float *y;
+  int top, left, is_direct;
+} kiln_tile;
+
+/* `sums` is [points, a panel]. `count` features are wanted, from `y` on. */
+KILN_INLINE void kiln_finish_tile(float *y, int64_t line, int64_t features, int64_t count, const float *sums,
+                                  const kiln_tile *place, kiln_winograd_form form) {
+  const int rows = kiln_tile_span(form.high), columns = kiln_tile_span(form.wide);
+  const int width = form.vectors * KILN_WINOGRAD_LANES;
+  for (int c = 0; c < width && c < count; c += KILN_WINOGRAD_LANES) {
+    kiln_vf32 tile[4][8], column[6];
+    KILN_FOR(j, columns) {
+      KILN_FOR(i, rows) column[i] = kiln_load_vf32(sums + (i * columns + j) * width + c);
+      kiln_from_points(column, form.high);
+      KILN_FOR(i, kiln_tile_outputs(form.high)) tile[i][j] = column[i];
+    }
+    KILN_UNROLL(1) for (int i = place->top; i < kiln_tile_outputs(form.high); i++) {
+      kiln_vf32 row[8];
+      KILN_FOR(j, columns) row[j] = tile[i][j];
+      kiln_from_points(row, form.wide);
+      KILN_FOR(j, 4) if (j >= place->left) kiln_store_features(y + i * line + j * features + c, row[j], count - c);
+    }
+  }
+}
+
+/* Rows of `a` times a panel. Meanwhile the next panel is fetched, from `ahead` on, `pace` bytes at a step. */
+KILN_INLINE void kiln_multiply_rows(float *sums, int64_t pitch, const float *a, const float *w, int64_t depth,
+                                    uintptr_t ahead, uintptr_t pace, int rows, int vectors) {
+  kiln_vf32 c[KILN_WINOGRAD_ROWS][4] = {0}, b[4];
+  KILN_UNROLL(2) for (int64_t k = 0; k < depth; k++, w += vectors * KILN_WINOGRAD_LANES, ahead += pace) {
+    __builtin_prefetch((const void *)ahead, 0, 2);
+    KILN_FOR(v, vectors) b[v] = kiln_load_vf32(w + v * KILN_WINOGRAD_LANES);
+    KILN_FOR(r, rows) KILN_FOR(v, vectors) c[r][v] = kiln_fma_vf32(kiln_splat_vf32(a[r * depth + k]), b[v], c[r][v]);
+  }
+  KILN_FOR(r, rows) KILN_FOR(v, vectors) kiln_store_vf32(sums + r * pitch + v * KILN_WINOGRAD_LANES, c[r][v]);
+}
+
+/* An even number of rows. Each height is a function of its own, which has all the registers to itself. */
+#define KILN_MULTIPLY_ROWS(rows, vectors)                                                                     \
+  KILN_FUNCTION void kiln_multiply_##rows##_by##vectors(float *sums, int64_t pitch, const float *a, const float *w, \
+                                                        int64_t depth, uintptr_t ahead, uintptr_t pace) {     \
+    kiln_multiply_rows(sums, pitch, a, w, depth, ahead, pace, rows, vectors);                                 \
+  }
+#define KILN_MULTIPLY(vectors)                                                                                \
+  KILN_MULTIPLY_ROWS(2, vectors) KILN_MULTIPLY_ROWS(4, vectors) KILN_MULTIPLY_ROWS(6, vectors)                \
+  KILN_INLINE void kiln_multiply_by##vectors(float *sums, int64_t pitch, const float *a, const float *w,      \
+                                             int64_t depth, int64_t count, uintptr_t pace) {                  \
+    uintptr_t ahead = (uintptr_t)(w + depth * vectors * KILN_WINOGRAD_LANES);                                 \
+    for (int64_t rows; count > 0; count -= rows, sums += rows * pitch, a += rows * depth) {                   \
+      rows = count == 8 ? 4 : kiln_min(count, KILN_WINOGRAD_ROWS);                                            \
+      if (rows == 6) kiln_multiply_6_by##vectors(sums, pitch, a, w, depth, ahead, pace);                      \
+      else if (rows == 4) kiln_multiply_4_by##vectors(sums, pitch, a, w, depth, ahead, pace);                 \
+      else kiln_multiply_2_by##vectors(sums, pitch, a, w, depth, ahead, pace);                                \
+      ahead += pace * (uintptr_t)depth;                                                                       \
+    }                                                                                                         \
+  }
+KILN_MULTIPLY(1)
+KILN_MULTIPLY(2)
+KILN_MULTIPLY(4)
+
+KILN_INLINE void kiln_multiply(float *sums, int64_t pitch, const float *a, const float *w, int64_t depth, int64_t rows,
+                               uintptr_t pace, int vectors) {
+  if (vectors == 1) kiln_multiply_by1(sums, pitch, a, w, depth, rows, pace);
+  else if (vectors == 2) kiln_multiply_by2(sums, pitch, a, w, depth, rows, pace);
+  else kiln_multiply_by4(sums, pitch, a, w, depth, rows, pace);
+}
+
+KILN_INLINE void kiln_sum_tile(float *y, int64_t y_line, int64_t features, int64_t count, const float *w, int64_t line,
+                               int64_t channels, const kiln_tile *place, kiln_winograd_form form) {
+  const int width = form.vectors * KILN_WINOGRAD_LANES;
+  for (int i = place->top; i < kiln_tile_outputs(form.high); i++) {
+    kiln_vf32 sums[4 * 4] = {0}, terms[4 * 4];
+    KILN_UNROLL(1) for (int tap = 0; tap < form.high * form.wide; tap++) {
+      const float *const a = place->x + (i + tap / form.wide) * line + tap % form.wide * channels;
+      kiln_multiply((float *)terms, width, a, w + tap * channels * width, channels, 4, 0, form.vectors);
+      for (int v = 0; v < 4 * form.vectors; v++) sums[v] += terms[v];
+    }
+    for (int j = place->left; j < 4; j++)
+      memcpy(y + i * y_line + j * features, sums + j * form.vectors, (size_t)kiln_min(count, width) * sizeof *y);
+  }
+}
+
+/* A task is a share of the tiles and of the panels, which it takes a block of tiles at a time. */
+KILN_INLINE void kiln_winograd_task(const kiln_arg *arg, int64_t task, kiln_winograd_form form) {
+  const float *const transformed = arg[2].p, *const plain = arg[3].p, *const importance = arg[4].p;
+  const int64_t tiles = arg[6].i, height = arg[7].i, length = arg[8].i, channels = arg[9].i, features = arg[10].i;
+  const int64_t block = arg[11].i, splits = arg[12].i, shares = arg[13].i / splits;
+  const int tall = kiln_tile_outputs(form.high), width = form.vectors * KILN_WINOGRAD_LANES;
+  const int points = kiln_tile_span(form.high) * kiln_tile_span(form.wide);
+  const int64_t across = (length + 3) / 4, down = (height + tall - 1) / tall, panels = (features + width - 1) / width;
+  const int64_t line = (length + form.wide - 1) * channels, y_line = length * features;
+  const int64_t pitch = block * channels + 16, share = task / splits, split = task % splits;
+  float *const inputs = (float *)arg[5].p + task * points * (pitch + block * width), *const sums = inputs + points * pitch;
+
+  for (int64_t next = tiles * share / shares, end = tiles * (share + 1) / shares; next < end;) {
+    kiln_tile places[KILN_WINOGRAD_TILES];
+    const int64_t count = kiln_min(block, end - next);
+    int64_t even = 0;
+    for (kiln_tile *place = places; place < places + count; place++, next++) {
+      const int64_t image = next / across / down, i = next / across % down * tall, j = next % across * 4;
+      const int64_t top = kiln_min(i, height - tall), left = kiln_min(j, length - 4);
+      place->x = (const float *)arg[1].p + (image * (height + form.high - 1) + top) * line + left * channels;
+      place->y = (float *)arg[0].p + (image * height + top) * y_line + left * features;
+      place->top = (int)(i - top), place->left = (int)(j - left);
+      place->is_direct = !kiln_is_even_tile(place->x, line, channels, importance, form);
+      if (!place->is_direct) kiln_transform_tile(inputs + even++ * channels, pitch, place->x, line, channels, form);
+    }
+    for (int point = 0; point < points && even % 2; point++)
+      memset(inputs + point * pitch + even * channels, 0, (size_t)channels * sizeof *inputs);
+    even += even % 2;
+    const uintptr_t pace = (uintptr_t)(form.vectors * KILN_VECTOR_BYTES / kiln_max(even / KILN_WINOGRAD_ROWS, 1));
+
+    for (int64_t panel = panels * split / splits; panel < panels * (split + 1) / splits; panel++) {
+      const int64_t first = panel * width;
+      for (int point = 0; point < points && even; point++) {
+        const float *const w = transformed + (panel * points + point) * channels * width;
+        kiln_multiply(sums + point * width, points * width, inputs + point * pitch, w, channels, even, pace, form.vectors);
+      }
+      const float *own = sums, *const w = plain + panel * form.high * form.wide * channels * width;
+      for (const kiln_tile *place = places; place < places + count; place++) {
+        if (place->is_direct) {
+          kiln_sum_tile(place->y + first, y_line, features, features - first, w, line, channels, place, form);
+        } else {
+          kiln_finish_tile(place->y + first, y_line, features, features - first, own, place, form);
+          own += points * width;
+        }
+      }
+    }
+  }
+}
+
+#define KILN_WINOGRAD(high, wide, vectors)                                       \
+  KILN_KERNEL(kiln_winograd_##high##x##wide##_by##vectors) {                     \
+    for (int64_t task = first; task < last; task++)                              \
+      kiln_winograd_task(arg, task, (kiln_winograd_form){high, wide, vectors}); \
+  }
+#define KILN_WINOGRADS(high, wide) KILN_WINOGRAD(high, wide, 1) KILN_WINOGRAD(high, wide, 2) KILN_WINOGRAD(high, wide, 4)
+KILN_WINOGRADS(3, 3)
+KILN_WINOGRADS(1, 3)
+KILN_WINOGRADS(1, 5)
