@@ -140,3 +140,18 @@ def test_a_large_pool_goes_one_axis_at_a_time():
     for pool in (node("MaxPool", "x", dilations=[1, 2], **window), node("AveragePool", "x", **window)):
         assert printed("rewrite", model([pool], feeds)).count("Reduce<") >= 2
         check(model([pool], feeds), feeds, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("shape", "weights", "attributes"),
+    [
+        ((2, 40, 6, 5), (40, 1, 7, 7), {"strides": [2, 2], "pads": [3, 3, 2, 3], "group": 2}),
+        ((1, 16, 33), (16, 3, 5), {"strides": [3], "dilations": [2], "output_padding": [2]}),
+        ((3, 20, 9), (20, 1, 4), {"strides": [2], "output_shape": [21]}),
+    ],
+)
+def test_a_transposed_convolution_of_few_features_adds_up_its_taps(shape, weights, attributes):
+    feeds = {"x": normal(*shape)}
+    proto = model([node("ConvTranspose", "x w", **attributes)], feeds, constants={"w": normal(*weights)})
+    assert "overlap" in printed("rewrite", proto).lower()
+    check(proto, feeds, atol=1e-4)

@@ -1,11 +1,13 @@
 """The rewrite pass: rules that replace some primitives by cheaper ones. `RULES`, at the end, lists them."""
 
+import math
+
 import numpy as np
 
 from onnxkiln import dims
 from onnxkiln import tensor as tn
 from onnxkiln.base import dtypes
-from onnxkiln.base.dtypes import INT64
+from onnxkiln.base.dtypes import FLOAT32, INT64
 from onnxkiln.compiler.passes import unpacked
 from onnxkiln.compiler.passes.patterns import Constant, Match, Op, apply_rules, rule
 from onnxkiln.compiler.passes.subnormals import scale_out_subnormals
@@ -13,12 +15,16 @@ from onnxkiln.compiler.target import Target
 from onnxkiln.ir.elementwise import Cast, Map, Reduce
 from onnxkiln.ir.graph import Region
 from onnxkiln.ir.indexing import Windows
-from onnxkiln.ir.kernels import Conv, MatMul
+from onnxkiln.ir.kernels import Conv, ConvTranspose, MatMul
+from onnxkiln.ir.overlap import OverlapAdd
+from onnxkiln.ir.scalars import sum_type
 from onnxkiln.tensor import Tensor
 from onnxkiln.tensor.core import apply
 from onnxkiln.tensor.shaping import first_windows
 
 _LARGE_WINDOW = 16
+_DEEP_ENOUGH = 8
+"""The channels at which multiplying costs more than storing each tap's sums and adding them up."""
 
 
 def rewrite(root: Region, target: Target) -> Region:
@@ -42,6 +48,25 @@ def depthwise_as_reduction(match: Match[Conv], x: Tensor, w: Tensor) -> Tensor |
     w = tn.reshape(tn.move_axis(w, 0, -1), [*taps, conv.groups, features // conv.groups])
     sums = tn.reduce_sum(patches * w, range(1 + rank, 1 + 2 * rank))
     return tn.move_axis(tn.reshape(sums, [batch, *positions, features]), -1, 1)
+
+
+@rule(Op(ConvTranspose, "x", "w"))
+def few_features_by_overlap_add(match: Match[ConvTranspose], x: Tensor, w: Tensor) -> Tensor | None:
+    """A feature or two would leave most lanes idle. Here positions fill them; taps are added after."""
+    conv, lanes = match.prim, match.target.lanes(w.dtype)
+    crops = tuple(crop for crop in conv.crops if isinstance(crop, int) and crop >= 0)
+    (batch, features, *lengths), (channels, own, *taps) = conv.shape, w.shape
+    depth, is_even = channels // conv.groups, all(k % s == 0 for k, s in zip(taps, conv.strides))
+    columns = own * (math.prod(conv.strides) if is_even else 1)
+    is_narrow = dims.all_of(dims.le(2 * columns, lanes), dims.ge(depth, _DEEP_ENOUGH))
+    if w.dtype != FLOAT32 or is_narrow != 1 or len(crops) < len(taps) or dims.product(taps) == 1:
+        return None
+    rows = tn.move_axis(tn.reshape(w, [conv.groups, depth, own * dims.product(taps)]), 1, 2)
+    windows = tn.matmul(rows, tn.reshape(x, [batch, conv.groups, depth, dims.product(x.shape[2:])]))
+    total = sum_type(w.dtype, dims.bounds(dims.product(taps))[1])
+    prim = OverlapAdd((batch * features, *lengths), total, conv.strides, conv.dilations, crops)
+    y = apply(prim, tn.reshape(windows, [batch * features, *taps, *x.shape[2:]]))
+    return tn.cast(tn.reshape(y, conv.shape), w.dtype)
 
 
 @rule(Op(MatMul, Op(Cast, Op(Map, "keys", Constant("labels"), op="eq")), Constant("w")))
@@ -118,6 +143,7 @@ def large_windows_by_axis(match: Match[Reduce], windows: Tensor) -> Tensor | Non
 RULES = (
     scale_out_subnormals,
     depthwise_as_reduction,
+    few_features_by_overlap_add,
     one_hot_product_as_gather,
     one_column_as_reduction,
     few_rows_as_reduction,
