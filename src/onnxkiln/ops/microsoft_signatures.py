@@ -1,9 +1,10 @@
 """What a schema would check, for the operators of `com.microsoft`, read from a function's signature."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, get_args, get_origin
+from itertools import cycle
+from typing import Any, TypedDict, get_args, get_origin
 
 import numpy as np
 
@@ -13,27 +14,54 @@ from onnxkiln.ops.microsoft import MICROSOFT
 from onnxkiln.ops.registry import Function, Operator, op
 from onnxkiln.tensor import Item, Tensor
 
+_FLOATS = ("float", "double", "float16", "bfloat16")
+_BYTES = ("int8", "uint8")
+_SMALL_FLOATS = ("float8e4m3fn", "float8e4m3fnuz", "float8e5m2", "float8e5m2fnuz", "float4e2m1")
 _TYPES = {
-    "F": ("float", "double", "float16", "bfloat16"),
+    "F": _FLOATS,
     "I": ("int32",),
-    "A": ("int8", "uint8"),
-    "B": ("int8", "uint8"),
+    "A": _BYTES,
+    "B": _BYTES,
+    "C": _BYTES,
+    "U": ("uint8",),
+    "L": ("bool",),
+    "N": ("int32", "int64"),
+    "Q": ("int4", "uint4", *_BYTES, "int16", "uint16"),
+    "D": ("int4", "uint4", *_BYTES, "int16", "uint16", "int32"),
+    "T": ("int4", "uint4", "uint8", *_SMALL_FLOATS),
+    "Z": ("uint8", *_FLOATS),
 }
+
+
+class WindowAttributes(TypedDict, total=False):
+    auto_pad: str
+    dilations: list[int]
+    kernel_shape: list[int]
+    pads: list[int]
+    strides: list[int]
+
+
+class ConvAttributes(WindowAttributes, total=False):
+    group: int
+
+
+class PoolAttributes(WindowAttributes, total=False):
+    ceil_mode: int
 
 
 def microsoft_op(name: str, types: str, *, widen: bool = True) -> Callable[[Function], Function]:
     """As `op`. `types` has a letter of `_TYPES` for each input, and inputs with one letter have one type.
 
-    An input may be omitted if its annotation allows None. An attribute has the type of its annotation.
+    An input may be omitted if its annotation allows None. The letters left over for `*inputs` repeat.
+    An attribute has the type of its annotation, and `**attributes` unpacks a TypedDict of optional ones.
     """
 
     def register(function: Function) -> Function:
         parameters = inspect.signature(function).parameters.values()
         formals = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
-        declared = {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY and p.name != "outputs"}
         operator = Operator(1, function, widen)
 
-        @op(name, domain=MICROSOFT, prepare=partial(_checked_attributes, declared))
+        @op(name, domain=MICROSOFT, prepare=partial(_checked_attributes, _declared(parameters)))
         def checked(*inputs: Item, outputs: int, **attributes: Any) -> tuple[Item, ...]:
             return tuple(operator(_checked_inputs(formals, types, inputs), attributes, outputs))
 
@@ -42,19 +70,34 @@ def microsoft_op(name: str, types: str, *, widen: bool = True) -> Callable[[Func
     return register
 
 
+def _declared(parameters: Iterable[inspect.Parameter]) -> dict[str, inspect.Parameter]:
+    declared = {}
+    for p in parameters:
+        if p.kind is p.KEYWORD_ONLY and p.name != "outputs":
+            declared[p.name] = p
+        elif p.kind is p.VAR_KEYWORD:
+            for name, kind in get_args(p.annotation)[0].__annotations__.items():
+                declared[name] = inspect.Parameter(name, p.KEYWORD_ONLY, default=None, annotation=kind | None)
+    return declared
+
+
 def _checked_inputs(formals: Sequence[inspect.Parameter], types: str, given: Sequence[Item]) -> list[Item]:
-    if len(given) > len(formals):
+    repeated = types[len(formals) :]
+    if len(given) > len(formals) and not repeated:
         raise ModelError(f"it has {len(given)} inputs; expected at most {len(formals)}")
     inputs = [*given, *[None] * (len(formals) - len(given))]
+    slots = [(f"'{p.name}'", letter, isinstance(None, p.annotation)) for p, letter in zip(formals, types)]
+    positions = range(len(formals), len(inputs))
+    slots += [(f"at position {i}", letter, False) for i, letter in zip(positions, cycle(repeated))]
     bound: dict[str, Sequence[str]] = dict(_TYPES)
-    for formal, letter, x in zip(formals, types, inputs, strict=True):
+    for (name, letter, is_optional), x in zip(slots, inputs, strict=True):
         if x is None:
-            if not isinstance(None, formal.annotation):
-                raise ModelError(f"the input '{formal.name}' is missing")
+            if not is_optional:
+                raise ModelError(f"the input {name} is missing")
             continue
         found = dtypes.NAMES.get(x.dtype, "not a tensor") if isinstance(x, Tensor) else "a sequence"
         if found not in bound[letter]:
-            raise OperandError(f"the input '{formal.name}' is {found}; expected {' or '.join(bound[letter])}")
+            raise OperandError(f"the input {name} is {found}; expected {' or '.join(bound[letter])}")
         bound[letter] = [found]
     return inputs
 
