@@ -64,14 +64,29 @@ Files that onnxruntime has optimised may also use two operators of the default d
 LayerNormalization, whose inputs must have one type, and SimplifiedLayerNormalization, with one output.
 Files saved at `ORT_ENABLE_ALL` may use `com.microsoft.nchwc`, which is not supported: save them at
 `ORT_ENABLE_EXTENDED`. The operators that skl2onnx emits are described in [classical models](classical.md).
+
+The table covers what onnxruntime's optimiser, quantisers and float16 converter write for the CPU. A QLinear
+operator is its float operator between DequantizeLinear and QuantizeLinear. Results are onnxruntime's, except:
+
+| Operator | Here | In onnxruntime 1.32 |
+|---|---|---|
+| Products of bytes | Sums are exact. | They can saturate on x86 without VNNI. |
+| QLinearSoftmax | The output's scale is used as given. | Its reciprocal is rounded down to a whole number. |
+| MatMulNBits with `g_idx` | Packed zero points are used. | They are ignored. |
+
+Unlike Gather, GatherBlockQuantized gives zeros for an index that is out of range. DynamicQuantizeLSTM
+quantises its whole input with one scale, and the batch's state with one at each step, so a row's rounding
+depends on the other rows. With `sequence_lens` it can round differently from onnxruntime.
 """
 
 REFUSED = {
     "Attention": "`do_rotary`, `rotary_embedding_dim`, `past_present_share_buffer`, `past_sequence_length`",
     "FusedGemm": "integers",
     "MatMulIntegerToFloat": "more than one `a_zero_point`",
+    "MatMulNBits": "`weight_prepacked`",
     "MultiHeadAttention": "`past_sequence_length`, `cache_indirection`; `unidirectional` with several"
     " queries and another number of new keys",
+    "QAttention": "`do_rotary`, `past_present_share_buffer`",
 }
 
 

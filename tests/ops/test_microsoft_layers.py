@@ -46,6 +46,32 @@ def test_fused_gemm_applies_each_activation():
     check_nodes(nodes, {"a": normal(3, 4), "b": normal(5, 4), "c": normal(5)})
 
 
+def test_fused_conv_adds_a_residual_before_each_activation():
+    activations = {name: {} for name in ("HardSwish", "Relu", "Sigmoid", "Tanh")}
+    for name, values in {"Clip": [-0.5, 2.0], "HardSigmoid": [0.3, 0.4], "LeakyRelu": [0.2]}.items():
+        activations[name] = {"activation_params": values}
+    window = {"group": 2, "pads": [1, 0], "strides": [2]}
+    nodes = [
+        fused("FusedConv", "x w b z", name, activation=name, **window, **parameters)
+        for name, parameters in activations.items()
+    ]
+    feeds = {"x": normal(1, 4, 6), "w": normal(4, 2, 3), "b": normal(4), "z": normal(1, 4, 3)}
+    check_nodes([*nodes, fused("FusedConv", "x w", **window)], feeds)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "message"),
+    [({"activation": "Elu"}, "'activation' is 'Elu'"), ({"activation": "Clip"}, "Clip takes 2")],
+)
+def test_fused_conv_refuses_an_unknown_or_incomplete_activation(attributes, message):
+    with pytest.raises(ModelError, match=message):
+        run_op("FusedConv", normal(1, 1, 3), normal(1, 1, 1), domain="com.microsoft", **attributes)
+
+
+def test_transpose_matmul_is_the_older_fused_matmul():
+    check_op("TransposeMatMul", X, SKIP, alpha=0.5, transB=1, **MS)
+
+
 def test_the_gelu_family():
     nodes = [fused(name, "x", name) for name in ("Gelu", "FastGelu", "QuickGelu")]
     nodes += [fused(name, "x bias", f"biased{name}") for name in ("BiasGelu", "FastGelu")]

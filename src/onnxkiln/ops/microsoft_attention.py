@@ -1,7 +1,8 @@
-"""Attention and MultiHeadAttention of `com.microsoft`. Heads are [batch, heads, length, width] here."""
+"""The attention operators of `com.microsoft`. Heads are [batch, heads, length, width] here."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from onnxkiln import dims
 from onnxkiln import tensor as tn
@@ -11,8 +12,9 @@ from onnxkiln.errors import ModelError, OperandError, UnsupportedError
 from onnxkiln.ops.activations import softmax
 from onnxkiln.ops.attention import scaled, split_heads
 from onnxkiln.ops.broadcasting import exactly, fitted
-from onnxkiln.ops.microsoft_layers import biased
+from onnxkiln.ops.microsoft_layers import biased, matmul_integer_to_float
 from onnxkiln.ops.microsoft_signatures import microsoft_op
+from onnxkiln.ops.scales import one_number, one_or_each
 from onnxkiln.tensor import Tensor
 
 
@@ -112,17 +114,78 @@ def attention(
 ) -> tuple[Tensor, ...]:
     _refuse(do_rotary=do_rotary, rotary_embedding_dim=rotary_embedding_dim)
     _refuse(past_present_share_buffer=past_present_share_buffer, past_sequence_length=past_sequence_length)
+    _check_projection(x, weights)
+    q, k, v = _projected_heads(biased(tn.matmul(x, weights), bias), num_heads, qkv_hidden_sizes)
+    scores_of = partial(
+        _scores, bias=attention_bias, scale=scale, penalty=mask_filter_value, causal=unidirectional
+    )
+    return _attended(q, k, v, mask_index, past, scores_of, outputs)
+
+
+@microsoft_op("QAttention", "ABFFFIABF", widen=False)
+def quantized_attention(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor,
+    input_scale: Tensor,
+    weight_scale: Tensor,
+    mask_index: Tensor | None = None,
+    input_zero_point: Tensor | None = None,
+    weight_zero_point: Tensor | None = None,
+    past: Tensor | None = None,
+    *,
+    do_rotary: int = 0,
+    mask_filter_value: float = -10000.0,
+    num_heads: int,
+    past_present_share_buffer: int = 0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+    outputs: int,
+) -> tuple[Tensor, ...]:
+    """Only the projection is in integers."""
+    _refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
+    _check_projection(x, weights)
+    columns = weights.shape[1]
+    projected = matmul_integer_to_float(
+        x,
+        weights,
+        one_number("input_scale", input_scale),
+        one_or_each("weight_scale", weight_scale, columns),
+        None if input_zero_point is None else one_number("input_zero_point", input_zero_point),
+        None if weight_zero_point is None else one_or_each("weight_zero_point", weight_zero_point, columns),
+        bias,
+    )
+    q, k, v = _projected_heads(tn.widen(projected), num_heads, None)
+    scores_of = partial(_scores, bias=None, scale=scale, penalty=mask_filter_value, causal=unidirectional)
+    results = _attended(q, k, v, mask_index, None if past is None else tn.widen(past), scores_of, outputs)
+    return tuple(tn.cast_lazily(y, bias.dtype) for y in results)
+
+
+def _check_projection(x: Tensor, weights: Tensor) -> None:
     message = "the input and weights have shapes {} and {}; expected ranks 3 and 2"
     tn.require((x.rank, weights.rank) == (3, 2), message, x.shape, weights.shape)
-    parts = tn.split(biased(tn.matmul(x, weights), bias), 2, _widths(weights.shape[1], qkv_hidden_sizes))
-    q, k, v = (_heads(part, num_heads) for part in parts)
+
+
+def _projected_heads(projected: Tensor, heads: int, widths: Sequence[int] | None) -> list[Tensor]:
+    return [_heads(part, heads) for part in tn.split(projected, 2, _widths(projected.shape[2], widths))]
+
+
+def _attended(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask_index: Tensor | None,
+    past: Tensor | None,
+    scores_of: Callable[[Tensor, Tensor, Tensor | None], Tensor],
+    outputs: int,
+) -> tuple[Tensor, ...]:
     if past is not None:
         pair = past.rank == 5 and dims.eq(past.shape[0], 2)
         tn.require(pair, "past has shape {}; expected [2, batch, heads, length, width]", past.shape)
         k, v = _after("past[0]", tn.at(past, 0, 0), k), _after("past[1]", tn.at(past, 0, 1), v)
     if mask_index is not None and mask_index.rank == 2:
         mask_index = tn.broadcast_to(mask_index, [k.shape[0], k.shape[2]])
-    y = _mixed(_scores(q, k, mask_index, attention_bias, scale, mask_filter_value, unidirectional), v)
+    y = _mixed(scores_of(q, k, mask_index), v)
     return (y, tn.stack([k, v], 0)) if outputs > 1 else (y,)
 
 

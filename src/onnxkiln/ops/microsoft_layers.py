@@ -2,23 +2,25 @@
 
 import inspect
 from collections.abc import Callable
+from typing import Unpack
 
 from onnxkiln import dims
 from onnxkiln import tensor as tn
-from onnxkiln.base.dtypes import FLOAT32, INT32
+from onnxkiln.base.dtypes import FLOAT32
 from onnxkiln.errors import ModelError
 from onnxkiln.ops import activations, experimental
 from onnxkiln.ops.activations import gelu, swish
 from onnxkiln.ops.broadcasting import exactly, fitted
+from onnxkiln.ops.convolution import conv
 from onnxkiln.ops.linear_algebra import gemm_7
-from onnxkiln.ops.microsoft_signatures import microsoft_op
+from onnxkiln.ops.microsoft_signatures import ConvAttributes, microsoft_op
 from onnxkiln.ops.normalization import layer_norm, rms_norm
 from onnxkiln.ops.quantization import dynamic_quantize_linear, matmul_integer
 from onnxkiln.ops.reductions import mean
 from onnxkiln.ops.registry import choice, op
 from onnxkiln.tensor import Tensor
 
-_EPSILON = 9.999999960041972e-13
+EPSILON = 9.999999960041972e-13
 _ACTIVATIONS: dict[str | None, Callable[..., Tensor]] = {
     None: lambda x: x,
     "Elu": activations.elu,
@@ -34,6 +36,17 @@ _ACTIVATIONS: dict[str | None, Callable[..., Tensor]] = {
     "Tanh": tn.tanh,
     "ThresholdedRelu": activations.thresholded_relu,
 }
+_CONV_ACTIVATIONS: dict[str | None, tuple[Callable[..., Tensor], int]] = {
+    None: (lambda x: x, 0),
+    "Clip": (tn.clip, 2),
+    "HardSigmoid": (lambda x, alpha, beta: activations.hard_sigmoid(x, alpha=alpha, beta=beta), 2),
+    "HardSwish": (activations.hard_swish, 0),
+    "LeakyRelu": (lambda x, alpha: activations.leaky_relu(x, alpha=alpha), 1),
+    "Relu": (activations.relu, 0),
+    "Sigmoid": (tn.sigmoid, 0),
+    "Tanh": (tn.tanh, 0),
+}
+"""Each function, and how many `activation_params` it takes."""
 
 # onnxruntime saves these two in the default domain, at any opset.
 op("LayerNormalization")(layer_norm)
@@ -67,6 +80,11 @@ def fused_matmul(
     return y if alpha == 1 else y * alpha
 
 
+@microsoft_op("TransposeMatMul", "FF")
+def transpose_matmul(a: Tensor, b: Tensor, *, alpha: float = 1.0, transA: int = 0, transB: int = 0) -> Tensor:
+    return fused_matmul(a, b, alpha=alpha, transA=transA, transB=transB)
+
+
 def _activated(x: Tensor, name: str | None, **parameters: float | None) -> Tensor:
     choice("activation", name, *_ACTIVATIONS)
     given = {key: value for key, value in parameters.items() if value is not None}
@@ -97,6 +115,26 @@ def fused_gemm(
 ) -> Tensor:
     y = gemm_7(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
     return _activated(y, activation, alpha=activation_alpha, beta=activation_beta, gamma=activation_gamma)
+
+
+@microsoft_op("FusedConv", "FFFF")
+def fused_conv(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    z: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    activation_params: list[float] | None = None,
+    **window: Unpack[ConvAttributes],
+) -> Tensor:
+    """`z` is added before the activation."""
+    choice("activation", activation, *_CONV_ACTIVATIONS)
+    (function, count), parameters = _CONV_ACTIVATIONS[activation], activation_params or []
+    if len(parameters) != count:
+        raise ModelError(f"activation_params is {parameters}, but the activation {activation} takes {count}")
+    y = conv(x, w, bias, **window)
+    return function(y if z is None else y + exactly("z", z, y.shape), *parameters)
 
 
 @microsoft_op("MatMulIntegerToFloat", "ABFFABF", widen=False)
@@ -155,7 +193,7 @@ def _residual(x: Tensor, skip: Tensor, bias: Tensor | None) -> Tensor:
     return biased(tn.widen(x) + tn.widen(skip), None if bias is None else tn.widen(bias))
 
 
-def _normalized(
+def normalized(
     x: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     beta = None if beta is None else exactly("beta", beta, x.shape[-1:])
@@ -171,57 +209,17 @@ def skip_layer_norm(
     beta: Tensor | None = None,
     bias: Tensor | None = None,
     *,
-    epsilon: float = _EPSILON,
+    epsilon: float = EPSILON,
 ) -> tuple[Tensor, ...]:
     total = _residual(x, skip, bias)
-    return *_normalized(total, gamma, beta, epsilon), tn.cast_lazily(total, x.dtype)
+    return *normalized(total, gamma, beta, epsilon), tn.cast_lazily(total, x.dtype)
 
 
 @microsoft_op("SkipSimplifiedLayerNormalization", "FFFF", widen=False)
 def skip_rms_norm(
-    x: Tensor, skip: Tensor, gamma: Tensor, bias: Tensor | None = None, *, epsilon: float = _EPSILON
+    x: Tensor, skip: Tensor, gamma: Tensor, bias: Tensor | None = None, *, epsilon: float = EPSILON
 ) -> tuple[Tensor, ...]:
     total = _residual(x, skip, bias)
     y = rms_norm(total, exactly("gamma", gamma, x.shape[-1:]), epsilon=epsilon)
     inverse = tn.cast(1 / tn.sqrt(mean(total * total, [-1]) + epsilon), FLOAT32)
     return y, tn.full(inverse.shape, 0, FLOAT32), inverse, tn.cast_lazily(total, x.dtype)
-
-
-def _embedded(kind: str, table: Tensor, ids: Tensor, width: dims.Size) -> Tensor:
-    fits = table.rank == 2 and dims.eq(table.shape[1], width)
-    tn.require(fits, kind + "_embedding has shape {}; expected [rows, {}]", table.shape, width)
-    tn.require_all(ids >= 0, f"a {kind} id is negative")
-    return tn.widen(tn.gather(tn.reshape(table, [table.shape[0], width]), [ids]))
-
-
-@microsoft_op("EmbedLayerNormalization", "IIFFFFFII", widen=False)
-def embed_layer_norm(
-    input_ids: Tensor,
-    segment_ids: Tensor | None,
-    word_embedding: Tensor,
-    position_embedding: Tensor,
-    segment_embedding: Tensor | None,
-    gamma: Tensor,
-    beta: Tensor,
-    mask: Tensor | None = None,
-    position_ids: Tensor | None = None,
-    *,
-    epsilon: float = _EPSILON,
-    mask_index_type: int = 1,
-) -> tuple[Tensor, Tensor, Tensor]:
-    choice("mask_index_type", mask_index_type, 0, 1)  # it only tells whether the second output is used
-    shape, width = input_ids.shape, gamma.size
-    tn.require(input_ids.rank == 2, "input_ids has shape {}; expected [batch, length]", shape)
-    if (segment_ids is None) != (segment_embedding is None):
-        raise ModelError("segment_ids and segment_embedding must come together")
-    if position_ids is None:
-        positions = tn.iota(shape[1])
-    else:
-        positions = fitted(exactly("position_ids", position_ids, (*position_ids.shape[:1], shape[1])), shape)
-    total = _embedded("word", word_embedding, input_ids, width)
-    total += _embedded("position", position_embedding, positions, width)
-    if segment_ids is not None and segment_embedding is not None:
-        total += _embedded("segment", segment_embedding, exactly("segment_ids", segment_ids, shape), width)
-    kept = tn.full(shape, 0, INT32) if mask is None else exactly("mask", mask, shape)
-    lengths = tn.reduce_sum(tn.cast(tn.equal(kept, 1), INT32), 1)
-    return _normalized(total, gamma, beta, epsilon)[0], lengths, tn.cast_lazily(total, gamma.dtype)

@@ -16,6 +16,8 @@ from onnxkiln.tensor import Tensor
 Activation: TypeAlias = Callable[[Tensor], Tensor]
 Cell: TypeAlias = Callable[..., list[Tensor]]
 """From one step of the projected input and the states, to the next states. The hidden state is first."""
+Product: TypeAlias = Callable[[Tensor, Tensor, int], Tensor]
+"""Multiplies rows by the transposed weights of the direction with this number."""
 
 # Each function with its default alpha and beta, as far as it takes them.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
@@ -38,6 +40,10 @@ def _activation(name: str, supplies: Sequence[Iterator[float]]) -> Activation:
     function, defaults = _ACTIVATIONS[name.lower()]
     parameters = [next(supply, default) for supply, default in zip(supplies, defaults)]
     return lambda x: function(x, *parameters)
+
+
+def _float_product(x: Tensor, weights: Tensor, side: int) -> Tensor:
+    return tn.matmul(x, weights)
 
 
 @dataclass(frozen=True)
@@ -90,6 +96,7 @@ class _Layer:
         lengths: Tensor | None,
         initial: Sequence[Tensor | None],
         cell_of: Callable[[int, Tensor, Tensor], tuple[Cell, Tensor]],
+        project: Product = _float_product,
     ) -> tuple[Tensor, ...]:
         """`cell_of` takes a direction's number, its transposed R and its Rb.
 
@@ -116,7 +123,7 @@ class _Layer:
             bias = tn.full([2 * width], 0, x.dtype) if biases is None else tn.at(biases, 0, side)
             input_bias, state_bias = _pieces(bias, 2)
             cell, hoisted = cell_of(side, _transposed(r, side), state_bias)
-            projected = tn.matmul(x, _transposed(w, side)) + (input_bias + hoisted)
+            projected = project(x, _transposed(w, side), side) + (input_bias + hoisted)
             backward = side == 1 or self.direction == "reverse"
             return _sweep(cell, projected, [tn.at(s, 0, side) for s in states], lengths, backward)
 
@@ -217,7 +224,13 @@ def gru_1(*inputs: Any, direction: str = "forward", **attributes: Any) -> tuple[
 
 
 @op("LSTM", widen=True)
-def lstm(
+def lstm(*inputs: Any, **attributes: Any) -> tuple[Tensor, ...]:
+    return lstm_of(_float_product, _float_product, *inputs, **attributes)
+
+
+def lstm_of(
+    project: Product,
+    recur: Product,
     x: Tensor,
     w: Tensor,
     r: Tensor,
@@ -230,6 +243,7 @@ def lstm(
     input_forget: int = 0,
     **attributes: Any,
 ) -> tuple[Tensor, ...]:
+    """An LSTM with these products for its input and for its hidden state."""
     layer = _Layer(4, ["Sigmoid", "Tanh", "Tanh"], **attributes)
 
     def cell_of(side: int, weights: Tensor, bias: Tensor) -> tuple[Cell, Tensor]:
@@ -243,7 +257,7 @@ def lstm(
             return f(layer.clipped(total if peephole is None else total + peephole * c))
 
         def cell(projected: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
-            ti, to, tf, tc = _pieces(projected + tn.matmul(h, weights), 4)
+            ti, to, tf, tc = _pieces(projected + recur(h, weights, side), 4)
             admitted = gate(ti, pi, c)
             kept = 1 - admitted if input_forget else gate(tf, pf, c)
             c = kept * c + admitted * g(layer.clipped(tc))
@@ -251,4 +265,4 @@ def lstm(
 
         return cell, bias
 
-    return layer.run(x, w, r, b, sequence_lens, [initial_h, initial_c], cell_of)
+    return layer.run(x, w, r, b, sequence_lens, [initial_h, initial_c], cell_of, project)
