@@ -50,6 +50,7 @@ _FIELDS = {
     _Attribute.INTS: "ints",
     _Attribute.STRINGS: "strings",
 }
+_LAYOUT_DOMAINS = ("com.microsoft.nchwc", "com.ms.internal.nhwc")
 
 
 def parse(data: bytes, name: str) -> ModelProto:
@@ -177,6 +178,11 @@ def _unsupported(nodes: Sequence[NodeProto], opsets: Mapping[str, int]) -> Unsup
     if others:
         listed = (f"{name} ('{domain or 'ai.onnx'}', opset {opsets[domain]})" for name, domain in others)
         message += f"; nor are these, which the model also uses: {', '.join(listed)}"
+    if any(node.domain in _LAYOUT_DOMAINS or node.op_type == "NhwcFusedConv" for node in nodes):
+        message += (
+            ". onnxruntime saved this file at ORT_ENABLE_ALL, in the layout of one machine;"
+            " use the original model, or save it at ORT_ENABLE_EXTENDED"
+        )
     return UnsupportedError(message)
 
 
