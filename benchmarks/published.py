@@ -19,13 +19,7 @@ from pathlib import Path
 
 import numpy as np
 from networks import TURNS, worker
-from workloads import RANDOM, from_hub, made_once, noise
-
-EXPORTERS = {"dynamo": True, "script": False}
-
-
-class ExportError(Exception):
-    """PyTorch could not write the model."""
+from workloads import EXPORTERS, RANDOM, ExportError, exported, from_hub, made_once, noise
 
 
 @dataclass(frozen=True)
@@ -34,27 +28,6 @@ class Case:
     use: Callable[[object], list[np.ndarray]]
     """What is timed: from a session to the arrays that are compared."""
     tolerance: float = 1e-4
-
-
-def export(name, dynamo, path):
-    """In a worker, so that PyTorch's memory, threads and chatter stay out of the measurements."""
-    import published_exports
-
-    sys.stdout = sys.stderr
-    module, inputs, outputs = getattr(published_exports, name)()
-    try:
-        published_exports.export(module, inputs, outputs, path, dynamo=dynamo)
-    except Exception as error:
-        raise ExportError(type(error).__name__) from error
-
-
-def exported(name, exporter):
-    def write(scratch):
-        with worker() as process:
-            process.submit(export, name, EXPORTERS[exporter], scratch / "model.onnx").result()
-        return scratch / "model.onnx"
-
-    return made_once(f"{name}-{exporter}", write)
 
 
 def once(**feeds):

@@ -1,5 +1,6 @@
-"""Published PyTorch models, each as a module over plain tensors, and their export with dynamic sizes."""
+"""PyTorch models, each as a module over plain tensors, and their export with dynamic sizes."""
 
+import itertools
 import re
 
 import huggingface_hub
@@ -83,6 +84,39 @@ def vit():
     model = transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
     module = Call(model, lambda model, pixels: model(pixels).logits)
     return module, {"pixels": (torch.randn(2, 3, 224, 224), {0: "batch"})}, ["logits"]
+
+
+def distilbert():
+    model = transformers.DistilBertModel.from_pretrained("distilbert/distilbert-base-uncased")
+    axes = {0: "batch", 1: "length"}
+    inputs = {"ids": (tokens(2, 9), axes), "mask": (torch.ones(2, 9, dtype=torch.int64), axes)}
+    return Call(model, lambda model, ids, mask: model(ids, mask).last_hidden_state), inputs, ["states"]
+
+
+def mobilenet():
+    """MobileNetV2 with seeded weights, scaled so that the activations do not fade into subnormal numbers."""
+    torch.manual_seed(0)
+    model = transformers.MobileNetV2ForImageClassification(
+        transformers.MobileNetV2Config(num_labels=1000, tf_padding=False)
+    )
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            torch.nn.init.kaiming_normal_(layer.weight)
+        elif isinstance(layer, torch.nn.BatchNorm2d):
+            torch.nn.init.normal_(layer.bias, std=0.1)
+    module = Call(model, lambda model, pixels: model(pixels).logits)
+    return module, {"pixels": (torch.randn(2, 3, 224, 224), {0: "batch"})}, ["logits"]
+
+
+def autoencoder():
+    """For signals of two channels, with seeded weights."""
+    torch.manual_seed(0)
+    nn, layers = torch.nn, []
+    for kind, widths in ((nn.Conv1d, (2, 16, 32, 64)), (nn.ConvTranspose1d, (64, 32, 16, 8))):
+        for before, after in itertools.pairwise(widths):
+            layers += [kind(before, after, 4, 2, 1), nn.InstanceNorm1d(after, affine=True), nn.ELU()]
+    module = Call(nn.Sequential(*layers, nn.Conv1d(8, 2, 3, padding=1)), lambda model, x: model(x))
+    return module, {"x": (torch.randn(2, 2, 1024), {0: "batch"})}, ["y"]
 
 
 # From the names of timm's ResNet to those of transformers' own, which needs no torchvision.
