@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench fuzz
+.PHONY: demo test lint bench bench-operators fuzz
 
 demo: .venv/.package
 	$(BIN)/python examples/demo.py
@@ -29,6 +29,9 @@ bench: .venv/.bench
 	$(BIN)/python benchmarks/trees.py --loading
 	$(BIN)/python benchmarks/scoring.py
 	$(BIN)/python benchmarks/exported.py
+
+bench-operators: .venv/.bench
+	$(BIN)/python benchmarks/operators.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
