@@ -10,6 +10,7 @@ from onnxkiln import dims
 from onnxkiln import tensor as tn
 from onnxkiln.base.dtypes import FLOAT32, INT64, STRING, Array
 from onnxkiln.errors import ModelError, OperandError
+from onnxkiln.ops.key_tables import key_positions
 from onnxkiln.ops.registry import choice, op
 from onnxkiln.tensor import Tensor
 from onnxkiln.tensor.host import look_up
@@ -63,8 +64,8 @@ def tf_idf_vectorizer(
     y = tn.full([tokens.shape[0], width + 1], 0, FLOAT32)
     for length, grams in _matches(tokens, len(vocabulary), levels[:max_gram_length], max_skip_count):
         if length >= min_gram_length:
-            places = [rows, tn.gather(columns, [grams])]
-            y = tn.scatter(y, places, tn.gather(scores, [grams]), None if mode == "IDF" else "add")
+            places = [rows, tn.pick(columns, grams)]
+            y = tn.scatter(y, places, tn.pick(scores, grams), None if mode == "IDF" else "add")
     return tn.reshape(tn.narrow(y, 1, 0, width), [*x.shape[:-1], width])
 
 
@@ -101,19 +102,8 @@ def _trie(pool: Gram, starts: Sequence[int], count: int) -> tuple[dict[Hashable,
 def _tokens(x: Tensor, vocabulary: dict[Hashable, int]) -> Tensor:
     """Each element's number in the vocabulary, or the vocabulary's length."""
     if x.dtype != STRING:
-        return _find(tn.cast(x, INT64), np.array(list(vocabulary), INT64))
+        return key_positions(tn.cast(x, INT64), np.array(list(vocabulary), INT64))
     return look_up(x, list(map(str, vocabulary)))
-
-
-def _find(wanted: Tensor, keys: Array) -> Tensor:
-    """Binary search: each element's position among sorted keys, or their number if it is not there."""
-    table, remaining = tn.constant(keys), len(keys)
-    position = tn.full(wanted.shape, 0, INT64)
-    while half := remaining // 2:
-        middle = position + half
-        position = tn.where(tn.gather(table, [middle]) <= wanted, middle, position)
-        remaining -= half
-    return tn.where(tn.equal(tn.gather(table, [position]), wanted), position, len(keys))
 
 
 def _matches(
@@ -123,12 +113,12 @@ def _matches(
     if max_skip_count > _MANY_SKIPS:  # each adds code, so it pays to know where the tokens end
         max_skip_count = min(max_skip_count, int(tokens.shape[1]))
     first, *deeper = levels
-    roots = _find(tokens, first.keys)
-    yield 1, tn.gather(tn.constant(first.grams), [roots])
+    roots = key_positions(tokens, first.keys)
+    yield 1, tn.pick(tn.constant(first.grams), roots)
     for stride in range(1, max_skip_count + 2 if deeper else 1):
         nodes = roots
         for depth, level in enumerate(deeper, 1):
             count = dims.maximum(tokens.shape[1] - depth * stride, 0)
             parents, lasts = tn.narrow(nodes, 1, 0, count), tn.narrow(tokens, 1, depth * stride, count)
-            nodes = _find(parents * (token_count + 1) + lasts, level.keys)
-            yield depth + 1, tn.gather(tn.constant(level.grams), [nodes])
+            nodes = key_positions(parents * (token_count + 1) + lasts, level.keys)
+            yield depth + 1, tn.pick(tn.constant(level.grams), nodes)

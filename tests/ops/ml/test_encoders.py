@@ -62,3 +62,18 @@ def test_tables_that_do_not_fit_are_refused():
         check(*encoder("OneHotEncoder", ints(1), cats_int64s=[1], cats_strings=["a"]), [])
     with pytest.raises(OperandError, match="among string keys"):
         check(*encoder("OneHotEncoder", ints(1), cats_strings=["a"]), [])
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.float32, np.float64])
+@pytest.mark.parametrize("step", [-1, 1000003, 2**40])
+def test_each_of_many_sparse_keys_is_found_and_nothing_else(dtype, step):
+    x = (np.arange(6000) * step).astype(dtype)
+    keys, expected = numpy_helper.from_array(x[::2]), np.where(np.arange(6000) % 2, -1, np.arange(6000) // 2)
+    check(*encoder("LabelEncoder", x, keys_tensor=keys, values_int64s=range(3000)), [expected])
+
+
+def test_float_keys_match_by_value_and_not_by_their_bits():
+    x = np.float32([0, -0.0, np.nan, -np.nan, 1e-45])
+    attributes = {"keys_floats": [0.0, np.nan, -0.0, -np.nan], "values_int64s": range(4)}
+    check(*encoder("LabelEncoder", x, **attributes), [ints(2, 2, 3, 3, -1)])
+    check(*encoder("LabelEncoder", x, keys_floats=[1.0], values_int64s=[5]), [ints(-1, -1, -1, -1, -1)])

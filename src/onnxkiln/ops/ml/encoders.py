@@ -7,58 +7,19 @@ import numpy as np
 from onnxkiln import tensor as tn
 from onnxkiln.base import dtypes
 from onnxkiln.base.dtypes import FLOAT32, INT64, STRING, Array
-from onnxkiln.errors import ModelError, OperandError
+from onnxkiln.errors import ModelError
+from onnxkiln.ops.key_tables import key_positions
 from onnxkiln.ops.ml.attributes import Floats, Ints, Strings, one_of
 from onnxkiln.ops.registry import ML, op
 from onnxkiln.tensor import Tensor
-from onnxkiln.tensor.host import look_up
 from onnxkiln.tensor.lookup import pick
-
-_SMALL_TABLE = 256
-_SPARSEST = 8
-"""Integer keys index a table directly if it takes no more than so many entries for each."""
-
-
-def _positions(x: Tensor, keys: Array) -> Tensor:
-    """Where each element last occurs among the keys, or `len(keys)` if it does not."""
-    if x.dtype.kind != keys.dtype.kind:
-        raise OperandError(f"cannot look up {dtypes.describe(x.dtype)} among {dtypes.NAMES[keys.dtype]} keys")
-    if x.dtype == STRING:
-        return look_up(x, keys.tolist())
-    if keys.dtype.kind == "i" and keys.min() >= 0 and keys.max() < _SMALL_TABLE + _SPARSEST * len(keys):
-        return _tabulated_positions(tn.cast(x, INT64), keys)
-    common = np.promote_types(x.dtype, keys.dtype)
-    return _number_positions(tn.cast(x, common), keys.astype(common))
-
-
-def _tabulated_positions(x: Tensor, keys: Array) -> Tensor:
-    """The table's length is a power of two, so that many encoders share one kernel."""
-    length = max(1 << int(keys.max()).bit_length(), _SMALL_TABLE)
-    table = np.full(length + 1, len(keys), INT64)
-    distinct, from_end = np.unique(keys[::-1], return_index=True)
-    table[distinct] = len(keys) - 1 - from_end
-    return pick(tn.constant(table), tn.where((x >= 0) & (x < length), x, length))
-
-
-def _number_positions(x: Tensor, keys: Array) -> Tensor:
-    """A binary search, unrolled. NaN finds NaN."""
-    distinct, from_end = np.unique(keys[::-1], return_index=True)
-    positions = len(keys) - 1 - from_end
-    ascending, low, span = tn.constant(distinct), tn.full(x.shape, 0, INT64), len(distinct)
-    while span > 1:
-        middle = low + span // 2
-        low = tn.where(pick(ascending, middle) <= x, middle, low)
-        span -= span // 2
-    found = tn.equal(pick(ascending, low), x)
-    result = tn.where(found, pick(tn.constant(positions), low), len(keys))
-    return tn.where(tn.is_nan(x), int(positions[-1]), result) if np.isnan(distinct[-1]) else result
 
 
 def _translated(x: Tensor, keys: Array, values: Array, default: Any) -> Tensor:
     if len(keys) != len(values):
         raise ModelError(f"it has {len(keys)} keys and {len(values)} values")
     table = np.concatenate([values, np.array([default], object if values.dtype == STRING else None)])
-    return pick(tn.constant(table, values.dtype), _positions(x, keys))
+    return pick(tn.constant(table, values.dtype), key_positions(x, keys))
 
 
 @op("CategoryMapper", domain=ML)
@@ -125,7 +86,7 @@ def one_hot_encoder(
     categories = one_of(cats_int64s=cats_int64s, cats_strings=cats_strings)
     if dtypes.is_float(x.dtype):  # NaN is in no category, though a cast would make it 0
         x = tn.cast(tn.where(tn.is_nan(x), -np.inf, x), INT64)
-    positions = _positions(x, categories)
+    positions = key_positions(x, categories)
     if not zeros:
         tn.require_all(positions < len(categories), "a value is in none of the categories, and 'zeros' is 0")
     return tn.cast(tn.equal(tn.unsqueeze(positions, -1), tn.iota(len(categories))), FLOAT32)
