@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import by_onnxruntime, check, model, node, symbolic
 
+from onnxkiln import InferenceSession
 from onnxkiln.errors import ModelError, UnsupportedError
 from onnxkiln.ops import re2
 
@@ -144,3 +145,23 @@ def test_tf_idf_vectorizer_skips_no_further_than_the_end(shape):
     feeds = {"x": np.int64([1, 2, 1, 7, 2])}
     proto = model([node("TfIdfVectorizer", "x", mode="TF", **lengths, **pool)], feeds, shapes={"x": shape})
     check(proto, feeds, [np.float32([3])])
+
+
+def test_string_split_takes_only_ascii_whitespace_for_a_gap():
+    spaces = [c for c in map(chr, range(0x110000)) if c.isspace()]
+    session = InferenceSession(
+        model([node("StringSplit", "x", "y n")], {"x": texts("")}, "y n"), engine="numpy"
+    )
+    for c in spaces:
+        parts, _ = session.run(None, {"x": texts(f"a{c}b")})
+        assert parts.tolist() == [["a", "b"] if c in " \t\n\r\f\v" else [f"a{c}b"]]
+
+
+@pytest.mark.parametrize(
+    ("given", "locale", "expected"),
+    [("IT Is", "C", "it is"), ("IT", "tr", "\u0131t"), ("\u039f\u03a3 İ", "C", "\u03bf\u03c3 i")],
+)
+def test_case_changes_one_character_at_a_time(given, locale, expected):
+    feeds = {"x": texts(given, "STOP")}
+    nodes = [node("StringNormalizer", "x", case_change_action="LOWER", locale=locale, stopwords=["stop"])]
+    check(model(nodes, feeds), feeds, [texts(expected)])

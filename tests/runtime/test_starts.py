@@ -135,3 +135,17 @@ def test_the_programs_of_a_model_share_its_weights(tmp_path, monkeypatch):
         assert_same(session.run(names, {"x": X})[0], X @ W, atol=1e-5)
     (stored,) = (tmp_path / "cache").glob("*.bin")
     assert W.nbytes <= stored.stat().st_size < 2 * W.nbytes
+
+
+def test_a_regular_expression_is_cached(reopened):
+    feeds = {"x": np.array([["ab", "b"]], object)}
+    session = reopened(model([node("RegexFullMatch", "x", pattern="a.")], feeds))
+    assert_same(session.run(None, feeds), [np.array([[True, False]])])
+
+
+def test_the_outputs_of_a_host_program_share_no_memory(reopened):
+    feeds = {"x": np.array(["a", "b"], object)}
+    nodes = [node("OneHotEncoder", "x", domain=ML, cats_strings=["b", "a"]), node("Identity", "y", "z")]
+    y, z = reopened(model(nodes, feeds, "y z")).run(None, feeds)
+    assert y.tolist() == z.tolist() == [[0, 1], [1, 0]]
+    assert not np.shares_memory(y, z)

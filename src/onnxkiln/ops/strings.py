@@ -1,7 +1,7 @@
 """Operators on text. They run in Python, and declare their shapes so that tracing goes on past them."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from onnxkiln.ops.registry import choice, op
 from onnxkiln.tensor import Tensor
 
 _WHITESPACE = " \t\n\r\f\v"
+_OTHER_SPACES = "\x1c\x1d\x1e\x1f\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(
+    map(chr, range(0x2000, 0x200B))
+)
 _GAP = re.compile(f"[{_WHITESPACE}]+")
 
 
@@ -24,19 +27,37 @@ def string_concat(x: Tensor, y: Tensor) -> Tensor:
 @op("RegexFullMatch", since=20)
 def regex_full_match(x: Tensor, *, pattern: str = "") -> Tensor:
     expression = re2.compiled(pattern)
-    matches = np.frompyfunc(lambda text: expression.fullmatch(text) is not None, 1, 1)
+
+    def matches(texts: Array) -> Array:
+        found = map(bool, map(expression.fullmatch, texts.ravel().tolist()))
+        return np.fromiter(found, BOOL, texts.size).reshape(texts.shape)
+
     return tn.on_host(matches, [x], (BOOL, x.shape))[0]
 
 
 @op("StringSplit", since=20)
 def string_split(x: Tensor, *, delimiter: str = "", maxsplit: int = -1) -> tuple[Tensor, ...]:
     def split(texts: Array) -> tuple[Array, Array]:
-        rows = [_parts(text, delimiter, maxsplit) for text in texts.flat]
-        width = max(map(len, rows), default=0)
-        table = np.array([row + [""] * (width - len(row)) for row in rows], STRING)
-        return table.reshape(*texts.shape, width), np.reshape(list(map(len, rows)), texts.shape)
+        split_one, parts, counts = _splitter(texts, delimiter, maxsplit), [], []
+        for row in map(split_one, texts.ravel().tolist()):  # kept rows would wake the garbage collector
+            parts += row
+            counts.append(len(row))
+        lengths = np.array(counts, INT64).reshape(texts.shape)
+        table = np.empty((*texts.shape, lengths.max(initial=0)), STRING)
+        table.fill("")
+        table[np.arange(table.shape[-1]) < lengths[..., None]] = np.fromiter(parts, STRING, len(parts))
+        return table, lengths
 
     return tuple(tn.on_host(split, [x], (STRING, [*x.shape, None]), (INT64, x.shape)))
+
+
+def _splitter(texts: Array, delimiter: str, maxsplit: int) -> Callable[[str], list[str]]:
+    """Python's own `split` serves, unless the texts have something that only it takes for whitespace."""
+    if not delimiter and maxsplit < 0:
+        whole = "".join(texts.ravel().tolist())
+        if not any(space in whole for space in _OTHER_SPACES):
+            return str.split
+    return lambda text: _parts(text, delimiter, maxsplit)
 
 
 def _parts(text: str, delimiter: str, maxsplit: int) -> list[str]:
@@ -62,23 +83,36 @@ def string_normalizer(
     tn.require(fits, "expected shape [C] or [1, C], found {}", x.shape)
     cases = _cases(locale)
     key = cases["NONE" if is_case_sensitive else "LOWER"]
-    stops = set(map(key, stopwords))
+    stops = set(key(list(stopwords)))
 
     def normalize(texts: Array) -> Array:
-        kept = [cases[case_change_action](text) for text in texts.flat if key(text) not in stops]
-        return np.array(kept or [""], STRING, ndmin=texts.ndim)
+        kept = texts.ravel().tolist()
+        if stops:
+            kept = [text for text, word in zip(kept, key(kept)) if word not in stops]
+        changed = np.fromiter(cases[case_change_action](kept or [""]), STRING)
+        return changed.reshape(*texts.shape[:-1], -1)
 
     length = None if stops else dims.maximum(x.shape[-1], 1)
     return tn.on_host(normalize, [x], (STRING, [*[1] * (x.rank - 1), length]))[0]
 
 
-def _cases(locale: str) -> dict[str, Callable[[str], str]]:
+def _cases(locale: str) -> dict[str, Callable[[list[str]], Iterable[str]]]:
     """Case changes as a C locale makes them, one character for one. Only Turkic locales stand apart."""
     turkic = re.match("(tr|az)(?![a-z])", locale.lower()) is not None
     lowers = {"I": "\N{LATIN SMALL LETTER DOTLESS I}"} if turkic else {}
     uppers = {"i": "\N{LATIN CAPITAL LETTER I WITH DOT ABOVE}"} if turkic else {}
+
+    def changed(texts: list[str], whole: Callable[[str], str], each: Callable[[str], str]) -> Iterable[str]:
+        joined = "".join(texts)
+        if joined.isascii() and not turkic:
+            return map(whole, texts)
+        table = {ord(c): each(c) for c in set(joined)}
+        return (text.translate(table) for text in texts)
+
     return {
-        "NONE": str,
-        "LOWER": lambda text: "".join(lowers.get(c) or c.lower()[0] for c in text),
-        "UPPER": lambda text: "".join(uppers.get(c) or (c if c.upper()[1:] else c.upper()) for c in text),
+        "NONE": iter,
+        "LOWER": lambda texts: changed(texts, str.lower, lambda c: lowers.get(c) or c.lower()[0]),
+        "UPPER": lambda texts: changed(
+            texts, str.upper, lambda c: uppers.get(c) or (c if c.upper()[1:] else c.upper())
+        ),
     }

@@ -1,5 +1,6 @@
 """A host program: primitives on strings and maps, which run in Python, and native calls between them."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -93,6 +94,9 @@ def bind(program: HostProgram[Function], wanted: Collection[int] | None = None) 
             continue
         needed.update(step.inputs)
     steps.reverse()
+    # A native call's outputs are new arrays. Any other result may be a feed, a constant or a view.
+    new = {y for step in program.steps if isinstance(step, NativeCall) for y in step.outputs}
+    new -= {y for y, count in Counter(program.results).items() if count > 1}
 
     def run(arrays: list[Array]) -> list[Array] | None:
         state = _State()
@@ -103,7 +107,10 @@ def bind(program: HostProgram[Function], wanted: Collection[int] | None = None) 
                 step(state)
         except _GuardFailed:
             return None
-        return [state[y].copy() if y in results else np.empty(0) for y in program.results]
+        return [
+            state[y] if y in new else state[y].copy() if y in results else np.empty(0)
+            for y in program.results
+        ]
 
     return run
 

@@ -39,9 +39,10 @@ def _as_row(
 
     def convert(boxed: Array) -> Array:
         mapping = cast(Mapping[Any, Any], dtypes.unbox(boxed))
-        for found in mapping:
-            if not isinstance(found, str if key == STRING else int | np.integer):
-                raise OperandError(f"the map has the key {found!r}; expected {dtypes.NAMES[key]} keys")
+        kinds = str if key == STRING else (int, np.integer)
+        if not all(issubclass(kind, kinds) for kind in set(map(type, mapping))):
+            found = next(each for each in mapping if not isinstance(each, kinds))
+            raise OperandError(f"the map has the key {found!r}; expected {dtypes.NAMES[key]} keys")
         try:
             return np.fromiter(values(mapping), dtype)[None]
         except (TypeError, ValueError, OverflowError) as error:
@@ -83,7 +84,7 @@ def cast_map(x: Tensor, *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", m
     choice("map_form", map_form, "DENSE", "SPARSE")
     dtype, convert, absent = _CASTS[cast_to]
     if map_form == "DENSE":
-        return _as_row(x, INT64, lambda given: (convert(given[key]) for key in sorted(given)), dtype, None)
+        return _as_row(x, INT64, lambda given: map(convert, map(given.get, sorted(given))), dtype, None)
     if max_map < 1:
         raise ModelError(f"the attribute 'max_map' is {max_map}; expected a positive length")
 
