@@ -43,36 +43,61 @@ KILN_SATURATE(u64, uint64_t, 0u, UINT64_MAX, 0x1p64)
 /* Floats narrower than 32 bits differ in their field widths, and in what their last codes mean. */
 enum { KILN_IEEE, KILN_NAN_LAST, KILN_NAN_FOR_MINUS_ZERO, KILN_FINITE, KILN_POWERS };
 
-KILN_INLINE double kiln_power_of_two(int exponent) {
-  return (union { uint64_t bits; double value; }){(uint64_t)(exponent + 1023) << 52}.value;
-}
+KILN_INLINE float kiln_from_bits(uint32_t bits) { return (union { uint32_t bits; float value; }){bits}.value; }
+KILN_INLINE uint32_t kiln_bits_of(float x) { return (union { float value; uint32_t bits; }){x}.bits; }
 
+/* Elsewhere a conversion of _Float16 may be a call to a library. */
+#if defined(__FLT16_MANT_DIG__) && (defined(__F16C__) || defined(__aarch64__))
+#define KILN_HALF_INSTRUCTIONS 1
+__extension__ typedef union { uint16_t code; _Float16 value; } kiln_half;
+#endif
+
+/* These two keep to 32 bits and have no branches, so that a loop over lanes can become vector instructions. */
 KILN_INLINE float kiln_decode(uint32_t code, int exponent_bits, int mantissa_bits, int bias, int style) {
-  if (style == KILN_POWERS) return code == 255 ? NAN : (float)kiln_power_of_two((int)code - bias);
+#ifdef KILN_HALF_INSTRUCTIONS
+  if (mantissa_bits == 10) return (float)(kiln_half){.code = (uint16_t)code}.value;
+#endif
+  if (style == KILN_POWERS) return code == 255 ? NAN : kiln_from_bits(code ? code << 23 : 1u << 22);
+  if (exponent_bits == 8) return kiln_from_bits(code << (23 - mantissa_bits));
   const uint32_t sign = 1u << (exponent_bits + mantissa_bits), one = 1u << mantissa_bits;
-  const uint32_t magnitude = code & (sign - 1), exponent = magnitude >> mantissa_bits;
-  const uint32_t digits = (magnitude & (one - 1)) | (exponent ? one : 0);
-  float value = (float)(digits * kiln_power_of_two((int)(exponent ? exponent : 1) - bias - mantissa_bits));
-  if (style == KILN_IEEE && magnitude >= sign - one) value = magnitude == sign - one ? INFINITY : NAN;
-  if (style == KILN_NAN_LAST && magnitude == sign - 1) value = NAN;
-  if (style == KILN_NAN_FOR_MINUS_ZERO && code == sign) value = NAN;
-  return code & sign ? -value : value;
+  const uint32_t magnitude = code & (sign - 1), nan = 0x7FC00000;
+  const float subnormal = (float)(int32_t)magnitude * kiln_from_bits((uint32_t)(128 - bias - mantissa_bits) << 23);
+  uint32_t bits = (magnitude << (23 - mantissa_bits)) + ((uint32_t)(127 - bias) << 23);
+  bits = magnitude < one ? kiln_bits_of(subnormal) : bits;
+  if (style == KILN_IEEE) bits = magnitude > sign - one ? nan : magnitude == sign - one ? 0x7F800000 : bits;
+  if (style == KILN_NAN_LAST) bits = magnitude == sign - 1 ? nan : bits;
+  if (style == KILN_NAN_FOR_MINUS_ZERO) bits = code == sign ? nan : bits;
+  return kiln_from_bits(bits | (code & sign) << (31 - exponent_bits - mantissa_bits));
 }
 
 /* Round to the nearest code, ties to even. */
-KILN_INLINE uint32_t kiln_encode(double x, int exponent_bits, int mantissa_bits, int bias, int style) {
-  const uint64_t bits = (union { double value; uint64_t bits; }){x}.bits;
-  const int exponent = (int)(bits >> 52 & 2047) - 1023;
-  if (style == KILN_POWERS)
-    return x > 0 ? (uint32_t)kiln_min(kiln_max(exponent + bias + (int)(bits >> 51 & 1), 0), 255) : 255;
+KILN_INLINE uint32_t kiln_encode_f32(float x, int exponent_bits, int mantissa_bits, int bias, int style) {
+#ifdef KILN_HALF_INSTRUCTIONS
+  if (mantissa_bits == 10) return (kiln_half){.value = x}.code;
+#endif
+  if (style == KILN_POWERS) {
+    const uint64_t wide = (union { double value; uint64_t bits; }){x}.bits;
+    return x > 0 ? (uint32_t)kiln_min(kiln_max((int)(wide >> 52) - 1023 + bias + (int)(wide >> 51 & 1), 0), 255) : 255;
+  }
+  const int dropped = 23 - mantissa_bits;
   const uint32_t sign = 1u << (exponent_bits + mantissa_bits), one = 1u << mantissa_bits;
-  const uint32_t negative = bits >> 63 ? sign : 0;
-  const int scale = (int)kiln_max(exponent, 1 - bias);
-  uint32_t code = sign; /* too large for any */
-  if (exponent < 256)
-    code = (uint32_t)(scale + bias - 1) * one + (uint32_t)rint(fabs(x) * kiln_power_of_two(mantissa_bits - scale));
-  if (style == KILN_IEEE) return negative | (x != x ? sign - one / 2 : (uint32_t)kiln_min(code, sign - one));
+  const uint32_t bits = kiln_bits_of(x) & 0x7FFFFFFF, negative = (kiln_bits_of(x) >> 31) * sign;
+  uint32_t code = (bits - ((uint32_t)(127 - bias) << 23) + (1u << (dropped - 1)) - 1 + (bits >> dropped & 1)) >> dropped;
+  if (exponent_bits < 8) { /* adding a power of two whose last bit is the smallest subnormal does the rounding */
+    const uint32_t power = (uint32_t)(128 - bias + dropped) << 23;
+    const uint32_t subnormal = kiln_bits_of(kiln_from_bits(bits) + kiln_from_bits(power)) - power;
+    code = bits < (uint32_t)(128 - bias) << 23 ? subnormal : code;
+  }
+  if (style == KILN_IEEE) return negative | (x != x ? sign - one / 2 : code < sign - one ? code : sign - one);
   if (style == KILN_NAN_FOR_MINUS_ZERO) return code >= sign ? sign : code ? negative | code : 0;
   if (style == KILN_FINITE && x != x) return negative ^ sign;
-  return negative | (uint32_t)kiln_min(code, sign - 1);
+  return negative | (code < sign - 1 ? code : sign - 1);
 }
+
+/* A float that rounds to any narrower one as the double would. The nearest float may be a tie. */
+KILN_INLINE float kiln_rounded_to_odd(double x) {
+  const float nearest = (float)x;
+  return kiln_from_bits((kiln_bits_of(nearest) - (fabs((double)nearest) > fabs(x))) | ((double)nearest != x));
+}
+
+#define kiln_encode(x, ...) kiln_encode_f32(sizeof(x) == sizeof(float) ? (float)(x) : kiln_rounded_to_odd(x), __VA_ARGS__)
