@@ -86,6 +86,11 @@ def test_col2im_adds_up_overlapping_blocks(dtype):
     [
         ([37], [5], [1], [2], [3, 9]),
         ([2, 21], [4, 3], [1, 1], [1, 1], [5, 0, 4, 1]),
+        ([7, 150], [3, 5], [2, 2], [1, 1], [1, 2, 0, 3]),
+        ([9, 67], [2, 3], [3, 2], [2, 2], [0, 1, 0, 0]),
+        ([5, 4, 75], [2, 2, 4], [1, 2, 2], [1, 1, 3], [0, 1, 0, 1, 0, 2]),
+        ([3, 3, 41], [2, 2, 2], [1, 1, 1], [1, 1, 1], [0] * 6),
+        ([3, 50], [2, 48], [1, 1], [1, 1], [0] * 4),
         ([4, 5, 19], [2, 1, 3], [3, 2, 4], [1, 1, 3], [1, 0, 5, 0, 2, 1]),
     ],
 )
@@ -122,6 +127,15 @@ def test_bad_pools_are_refused(each, error, message):
     constants = {"below": [[[0, -1, 2]]], "above": [[[0, 1, 4]]], "two": [2]}
     with pytest.raises(error, match=message):
         onnxkiln.InferenceSession(model([each], feeds, "y", constants), engine="numpy").run(None, feeds)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_col2im_keeps_a_nan_out_of_neighbouring_rows(stride):
+    count = 36 // stride + 1
+    x = normal(1, 2 * 9, 5, count)
+    x[:, :, 2] = np.nan
+    feeds, constants = {"x": x.reshape(1, 18, -1)}, {"image": ints(15, 39), "block": ints(3, 3)}
+    check(model([node("Col2Im", "x image block", strides=[3, stride])], feeds, "y", constants), feeds)
 
 
 def test_col2im_refuses_to_add_strings():
