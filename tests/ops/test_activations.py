@@ -76,3 +76,12 @@ def test_the_softmax_family_takes_an_empty_axis():
 def test_log_softmax_resolves_probabilities_near_one():
     x = np.float32([0, -30, -np.inf])
     check_op("LogSoftmax", x, gives=np.float32([-np.exp(-30), -30, -np.inf]), atol=0)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("shape", [(2, 3, 1), (2, 2100, 1), (2, 2100, 19)])
+def test_hardmax_marks_the_first_extreme_however_far_along(shape, dtype):
+    x = normal(*shape).round().astype(dtype)
+    x[0, -1, 0], x[1, -2:, -1] = 9, np.nan
+    first = np.arange(shape[1])[:, None] == x.argmax(1, keepdims=True)
+    check_op("Hardmax", x, gives=first.astype(dtype), axis=1)

@@ -9,6 +9,7 @@ from onnxkiln.ops.arithmetic import real
 from onnxkiln.ops.broadcasting import exactly, fitted
 from onnxkiln.ops.registry import choice, op
 from onnxkiln.tensor import Tensor
+from onnxkiln.tensor.arithmetic import position_type
 
 op("Sigmoid")(tn.sigmoid)
 op("Tanh")(tn.tanh)
@@ -153,7 +154,8 @@ def log_softmax(x: Tensor, *, axis: int = -1) -> Tensor:
 def hardmax(x: Tensor, *, axis: int = -1) -> Tensor:
     # Not through argmax, which refuses an empty axis.
     length = x.shape[tn.normal_axis(axis, x.rank)]
-    positions = tn.along(tn.iota(length), axis, x.rank)
+    kind = position_type(x, axis)
+    positions = tn.along(tn.cast(tn.iota(length), kind), axis, x.rank)
     best = tn.equal(x, tn.reduce_max(x, axis, keepdims=True)) | tn.is_nan(x)
     first = tn.reduce_min(tn.where(best, positions, length), axis, keepdims=True)
     return tn.cast(tn.equal(positions, first), x.dtype)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from onnxkiln import dims
 from onnxkiln.base import dtypes
-from onnxkiln.base.dtypes import BOOL, INT64, UINT64
+from onnxkiln.base.dtypes import BOOL, INT64, UINT64, DType
 from onnxkiln.errors import OperandError
 from onnxkiln.ir import scalars
 from onnxkiln.ir.elementwise import Cumulate, Reduce
@@ -128,11 +128,18 @@ def _position_of(op: str, x: Tensor, axis: int, keepdims: bool, last: bool) -> T
         return first if keepdims else squeeze(first, axis)
     best = _reduce(op, x, axis, keepdims=True)
     found = equal(x, best) | is_nan(x) if is_float else equal(x, best)
-    # Vectors carry positions as floats, where those are exact.
-    in_vectors = is_float and not (is_short and columns == 1) and assume(dims.le(length, _LONGEST_EXACT))
-    positions = along(cast(iota(length), x.dtype if in_vectors else INT64), axis, x.rank)
+    positions = along(cast(iota(length), position_type(x, axis)), axis, x.rank)
     candidates = where(found, positions, 0 if last else length - 1)
     return cast(_reduce("max" if last else "min", candidates, axis, keepdims), INT64)
+
+
+def position_type(x: Tensor, axis: int) -> DType:
+    """The type to search for a position in. Vectors carry positions as floats, where those are exact."""
+    axis = normal_axis(axis, x.rank)
+    is_short_row = dims.lt(x.shape[axis], _LANES) == 1 and dims.product(x.shape[axis + 1 :]) == 1
+    if dtypes.is_float(x.dtype) and not is_short_row and assume(dims.le(x.shape[axis], _LONGEST_EXACT)):
+        return dtypes.widened(x.dtype)
+    return INT64
 
 
 def cumulate(op: str, x: Tensor, axis: int) -> Tensor:

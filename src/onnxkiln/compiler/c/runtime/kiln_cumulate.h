@@ -11,21 +11,23 @@ enum { KILN_RUNNING_ADD, KILN_RUNNING_MUL, KILN_RUNNING_MIN, KILN_RUNNING_MAX };
     return x != x || (combiner == KILN_RUNNING_MIN ? x < (T)total : x > (T)total) ? (W)x : total;            \
   }                                                                                                          \
                                                                                                              \
-  /* Sums go four columns at a time, and through two rows for each load and store of their totals. */        \
-  KILN_INLINE void kiln_add_rows_##S(T *out, const T *in, W *totals, int64_t width, int64_t columns) {       \
+  /* Sums and products go four columns at a time, and through two rows for each load and store of totals. */ \
+  KILN_INLINE void kiln_two_rows_##S(int adds, T *out, const T *in, W *totals, int64_t width, int64_t columns) {\
     typedef T narrow __attribute__((vector_size(4 * sizeof(T)), aligned(1), may_alias));                     \
     typedef W wide __attribute__((vector_size(4 * sizeof(W)), aligned(1), may_alias));                       \
     int64_t j = 0;                                                                                           \
     for (; j + 4 <= width; j += 4) {                                                                         \
-      const wide upper = *(wide *)(totals + j) + __builtin_convertvector(*(const narrow *)(in + j), wide);   \
-      const wide lower = upper + __builtin_convertvector(*(const narrow *)(in + columns + j), wide);         \
+      const wide a = __builtin_convertvector(*(const narrow *)(in + j), wide);                               \
+      const wide b = __builtin_convertvector(*(const narrow *)(in + columns + j), wide);                     \
+      const wide upper = adds ? *(wide *)(totals + j) + a : *(wide *)(totals + j) * a;                       \
+      const wide lower = adds ? upper + b : upper * b;                                                       \
       *(narrow *)(out + j) = __builtin_convertvector(upper, narrow);                                         \
       *(narrow *)(out + columns + j) = __builtin_convertvector(lower, narrow);                               \
       *(wide *)(totals + j) = lower;                                                                         \
     }                                                                                                        \
-    for (; j < width; j++) {                                                                                 \
-      const W upper = totals[j] + (W)in[j];                                                                  \
-      out[j] = (T)upper, out[columns + j] = (T)(totals[j] = upper + (W)in[columns + j]);                     \
+    for (const int64_t combiner = adds ? KILN_RUNNING_ADD : KILN_RUNNING_MUL; j < width; j++) {              \
+      const W upper = kiln_running_##S(combiner, totals[j], in[j]);                                          \
+      out[j] = (T)upper, out[columns + j] = (T)(totals[j] = kiln_running_##S(combiner, upper, in[columns + j]));\
     }                                                                                                        \
   }                                                                                                          \
                                                                                                              \
@@ -51,7 +53,9 @@ enum { KILN_RUNNING_ADD, KILN_RUNNING_MUL, KILN_RUNNING_MIN, KILN_RUNNING_MAX };
       for (int64_t j = 0; j < width; j++) totals[j] = (W)(out[j] = in[j]);                                   \
       int64_t at = columns;                                                                                  \
       for (; combiner == KILN_RUNNING_ADD && at + columns < end; at += 2 * columns)                          \
-        kiln_add_rows_##S(out + at, in + at, totals, width, columns);                                        \
+        kiln_two_rows_##S(1, out + at, in + at, totals, width, columns);                                     \
+      for (; combiner == KILN_RUNNING_MUL && at + columns < end; at += 2 * columns)                          \
+        kiln_two_rows_##S(0, out + at, in + at, totals, width, columns);                                     \
       for (; at < end; at += columns)                                                                        \
         for (int64_t j = 0; j < width; j++)                                                                  \
           out[at + j] = (T)(totals[j] = kiln_running_##S(combiner, totals[j], in[at + j]));                  \
