@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support import check, ints, model, node, normal
+from support import check, graph, ints, model, node, normal
 
 
 @pytest.mark.parametrize("keys", [np.array([1, 1, 0, 1, 1]), np.array(["a", "a", "", "a", "a"], object)])
@@ -28,3 +28,17 @@ def test_a_reshaped_result_of_a_routine_may_be_several_outputs(outputs):
         node("Neg", "y", "negated"),
     ]
     check(model(nodes, feeds, outputs, shapes={"x": ["n", 256, 1]}), feeds, atol=1e-4)
+
+
+@pytest.mark.parametrize("outputs", ["y z", "flat y", "negated z y"])
+@pytest.mark.parametrize("condition", [True, False])
+def test_the_results_of_a_branch_may_be_outputs_and_be_read_again(outputs, condition):
+    feeds = {"c": np.array(condition), "x": normal(3, 2, 19)}
+    then = graph([node("Abs", "x", "a"), node("Identity", "a", "b")], outputs="a b")
+    otherwise = graph([node("Identity", "x", "d"), node("Exp", "x", "e")], outputs="d e")
+    nodes = [
+        node("If", "c", "y z", then_branch=then, else_branch=otherwise),
+        node("Flatten", "y", "flat"),
+        node("Neg", "z", "negated"),
+    ]
+    check(model(nodes, feeds, outputs, shapes={"x": ["n", 2, 19]}), feeds)

@@ -153,14 +153,14 @@ class _Planner:
         return self._deliver(value, BufferView.dense(buffer, value.shape))
 
     def _give(self, result: Value, buffer: Buffer) -> list[Step]:
-        """A routine writes straight to an output that is its whole result, in any shape."""
+        """A routine or a branch writes straight to an output that is its whole result, in any shape."""
         source = result
         while source.node is not None and isinstance(source.node.prim, Reshape):
             source = source.node.inputs[0]
         node = source.node
-        is_routine = node is not None and type(node.prim) in ROUTINES and not node.prim.defines
+        is_direct = node is not None and isinstance(node.prim, (If, *ROUTINES)) and not node.prim.defines
         fits = buffer.kind == "output" and source.size == result.size
-        if is_routine and fits and self._buffer(source).kind != "output":
+        if is_direct and fits and self._buffer(source).kind != "output":
             self._placement.assign(source, buffer)
             return []
         return self._fill(result, buffer)
@@ -231,6 +231,9 @@ class _Planner:
         def end() -> list[Step]:
             steps: list[Step] = []
             for result, output in zip(self._region.results, node.outputs):
+                if self._buffer(output).kind == "output":
+                    steps += self._fill(result, self._buffer(output))
+                    continue
                 buffer = Buffer.to_hold(result)
                 steps += [*self._fill(result, buffer), Alias(self._buffer(output), buffer)]
             return [*steps, Assign(_lengths(node, _shapes(node.outputs), _shapes(self._region.results)))]
