@@ -91,3 +91,11 @@ def test_a_nan_score_is_never_kept_and_a_nan_box_overlaps_nothing():
     feeds = {"boxes": boxes, "scores": np.float32([[[np.nan, 4, 3, 2, 1]]])}
     proto = model([node("NonMaxSuppression", "boxes scores most")], feeds, "y", {"most": 5})
     check(proto, feeds, [np.array([[0, 0, 1], [0, 0, 2], [0, 0, 3]])])
+
+
+@pytest.mark.parametrize("least", [-9, 1.5, 9])
+def test_suppression_without_a_limit_keeps_all_that_pass_in_any_class(least):
+    scores = normal(2, 3, 1100) + np.float32([[-9], [0], [1]])
+    feeds = {"boxes": normal(2, 1100, 4), "scores": scores}
+    constants = {"most": ints(2**62), "iou": np.float32([1]), "least": np.float32([least])}
+    check(model([node("NonMaxSuppression", "boxes scores most iou least")], feeds, "y", constants), feeds)

@@ -128,3 +128,15 @@ def test_positions_that_are_several_outputs_and_are_read_again():
     feeds = {"x": normal(5, 40)}
     nodes = [node("TopK", "x k", "y i"), node("Identity", "i", "j"), node("Neg", "i", "n")]
     check(model(nodes, feeds, "n i j y", {"k": ints(4)}, shapes=symbolic(feeds)), feeds)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("length", [3, 4])
+def test_compress_reads_only_within_its_axis(engine, length):
+    feeds = {"x": normal(3, 2), "keep": np.arange(length) > 0}
+    proto = model([node("Compress", "x keep", axis=0)], feeds)
+    if length == 3:
+        check(proto, feeds, [feeds["x"][1:]], engines=[engine])
+        return
+    with pytest.raises(OperandError, match="out of range"):
+        onnxkiln.InferenceSession(proto, engine=engine).run(None, feeds)

@@ -143,6 +143,10 @@ def _bins(first: Tensor, last: Tensor, count: int, length: Size) -> tuple[Tensor
     return clamped(places, length), ends > starts
 
 
+_SMALL_LIMIT = 1024
+"""Each class gets room for the limit. Exporters write a huge one for none, so then it pays to count first."""
+
+
 @op("NonMaxSuppression", since=10)
 def non_max_suppression(
     boxes: Tensor,
@@ -166,6 +170,9 @@ def non_max_suppression(
     if tolerated is None:
         tolerated = tn.scalar(0, boxes.dtype)
     tn.require_all((tolerated >= 0) & (tolerated <= 1), "iou_threshold must be from 0 to 1")
+    if least is not None and dims.le(limit, _SMALL_LIMIT) != 1:
+        entrants = tn.reduce_sum(tn.cast(scores > least, INT64), 2)
+        limit = dims.clamp(tn.reduce_max(entrants).as_size(), 0, limit)
     table = tn.flatten(tn.suppress(boxes, scores, limit, tolerated, least, centred=bool(center_point_box)))
     slots = tn.nonzero(table >= 0)
     return tn.stack([slots / limit / classes, slots / limit % classes, tn.pick(table, slots)], 1)

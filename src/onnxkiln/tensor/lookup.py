@@ -54,6 +54,8 @@ def _bounded(index: Tensor, length: Size) -> Tensor:
     node = index.value.node
     if node is not None and isinstance(node.prim, Broadcast) and trace.assume(dims.gt(index.size, 0)):
         return apply(node.prim, _bounded(Tensor(node.inputs[0]), length))  # check each index once
+    if node is not None and isinstance(node.prim, NonZero) and dims.le(node.inputs[0].size, length) == 1:
+        return index
     if _is_from_table_in_range(index.value, length):
         return cast(index, INT64)
     index = cast(index, INT64)
