@@ -98,7 +98,8 @@ enum { KILN_OVERLAP_VECTORS = KILN_VECTOR_BYTES == 64 ? 2 : 4 }; /* that go thro
           memset(part, 0, sizeof part);                                                                                \
           memcpy(part, image + x, (size_t)(length - x) * sizeof(W));                                                   \
         }                                                                                                              \
-        KILN_UNROLL(8) for (int v = 0; !is_new && v < stride * KILN_OVERLAP_VECTORS; v++) {                            \
+        KILN_UNROLL(8) for (int v = 0; v < stride * KILN_OVERLAP_VECTORS; v++) {                                       \
+          if (is_new) continue;                                                                                        \
           KILN_UNROLL(16) KILN_EACH_LANE(W)                                                                            \
             totals[v % stride][v / stride][lane] = out[(v / stride * lanes + lane) * stride + v % stride];             \
         }                                                                                                              \
