@@ -37,6 +37,7 @@ def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     whole = dims.all_of(dims.eq(height % b, 0), dims.eq(width % b, 0))
     tn.require(whole, "an image of {} by {} does not divide into blocks of {}", height, width, b)
     h, w = height // b, width // b
+    x = tn.narrow(tn.narrow(x, 2, 0, h * b), 3, 0, w * b)  # says that they divide, which spares divisions
     order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
     return tn.reshape(tn.transpose(tn.reshape(x, [n, c, h, b, w, b]), order), [n, c * b * b, h, w])
 
