@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
-from support import check, graph, ints, model, node, normal
+from support import assert_same, by_onnxruntime, check, graph, ints, model, node, normal
+
+from onnxkiln import InferenceSession
 
 
 @pytest.mark.parametrize("keys", [np.array([1, 1, 0, 1, 1]), np.array(["a", "a", "", "a", "a"], object)])
@@ -42,3 +44,20 @@ def test_the_results_of_a_branch_may_be_outputs_and_be_read_again(outputs, condi
         node("Neg", "z", "negated"),
     ]
     check(model(nodes, feeds, outputs, shapes={"x": ["n", 2, 19]}), feeds)
+
+
+@pytest.mark.parametrize("outputs", ["y", "total flat y same"])
+def test_large_outputs_of_a_size_that_depends_on_data_outlive_later_runs(outputs):
+    feeds = {"x": normal(900, 1024), "keep": np.ones(900, bool)}
+    nodes = [
+        node("Compress", "x keep", axis=0),
+        node("Identity", "y", "same"),
+        node("Flatten", "y", "flat", axis=0),
+        node("ReduceMax", "y", "total"),
+    ]
+    proto = model(nodes, feeds, outputs)
+    session = InferenceSession(proto, engine="native")
+    runs = [feeds | {"keep": np.arange(900) % step == 0} for step in (2, 1, 900, 3)]
+    for each, results in [(each, session.run(None, each)) for each in runs]:
+        assert_same(results, by_onnxruntime(proto, each))
+        assert all(y.flags.owndata for y in results)

@@ -174,6 +174,15 @@ class Driver:
             self._pointers.update(dict.fromkeys(slot.buffers, name))
             if slot is not step.slots[-1]:
                 start = f"{name} + {self._size(slot.nbytes)}"
+        self._place_outputs({buffer for slot in step.slots for buffer in slot.buffers})
+
+    def _place_outputs(self, allocated: set[Buffer]) -> None:
+        for position, (buffer, shape) in enumerate(self._program.outputs):
+            if buffer in allocated and dims.symbols_of(*shape) <= dims.symbols_of(buffer.count):
+                slot = self._pointers.pop(buffer)
+                self._fill_numbers([self._size(length) for length in shape])
+                name = self._variable(buffer)
+                self._out.line(f"{name} = kiln_place_output(context, {position}, numbers, {slot});")
 
     def _enter(self) -> None:
         """The end of planning, and the start of the run."""

@@ -56,6 +56,7 @@ void *PyCapsule_GetPointer(object *, const char *);
 enum { ONE_ARGUMENT = 0x8, CONTIGUOUS_AND_ALIGNED = 0x101, NUMPY_ABI = 0x2000000 };
 enum { ABI_SLOT = 0, ARRAY_TYPE_SLOT = 2, NEW_ARRAY_SLOT = 94 };
 enum { NEEDS_CONVERTING = -2, RAISED = -3, POLL_MILLISECONDS = 100, MOST_PORTS_ON_STACK = 32 };
+enum { LEAST_PLACED_BYTES = 1 << 20 }; /* below this, a copy is cheaper than a wait for the interpreter's lock */
 
 static object *array_type, *check_for_stop, *run_number;
 static array *(*new_array)(object *type, dtype *, int rank, const intptr_t *shape, void *, void *, int, void *);
@@ -82,6 +83,8 @@ typedef struct {
   void *thread;   /* Python's, while it is released */
   int64_t polled; /* when, in milliseconds; 0 before a run's first loop */
   int64_t limit, output_bytes;
+  const port *outputs;
+  array **made;
 } runner;
 
 static int admit(kiln_context *context, int64_t bytes) {
@@ -110,6 +113,21 @@ static int poll_python(kiln_context *context) {
   Py_DecRef(result);
   r->thread = PyEval_SaveThread();
   return result ? KILN_OK : RAISED;
+}
+
+/* The output's slot, which stays untouched, has already counted towards the memory limit. */
+static void *place_output(kiln_context *context, int output, const int64_t *shape) {
+  runner *r = (runner *)context;
+  const port *p = &r->outputs[output];
+  size_t bytes = (size_t)p->dtype->item_size;
+  for (int axis = 0; axis < p->rank; axis++) bytes *= (size_t)shape[axis];
+  if (bytes < LEAST_PLACED_BYTES) return NULL;
+  PyEval_RestoreThread(r->thread);
+  Py_IncRef(p->dtype);
+  array *made = new_array(array_type, p->dtype, (int)p->rank, (const intptr_t *)shape, NULL, NULL, 0, NULL);
+  if (!made) PyErr_Clear();
+  r->made[output] = made, r->thread = PyEval_SaveThread();
+  return made ? made->data : NULL;
 }
 
 static void discard(model *m, kiln_context *context) {
@@ -171,7 +189,7 @@ static int run(const model *m, kiln_context *context, kiln_tensor *in, array **m
   kiln_tensor *out = in + m->inputs;
   size_t workspace_size;
   runner *r = (runner *)context;
-  r->limit = m->memory_limit, r->output_bytes = 0;
+  r->limit = m->memory_limit, r->output_bytes = 0, r->outputs = m->ports + m->inputs, r->made = made;
   for (int64_t i = 0; i < m->outputs; i++) out[i].data = NULL;
   int status = m->run(context, in, out, &workspace_size);
   if (status || (status = make_outputs(m, context, out, made))) return status;
@@ -253,7 +271,7 @@ object *kiln_dictionaries(object *keys, object *blank, array *matrix) {
 /* The loader calls it once, however many threads load the bridge together. */
 __attribute__((constructor)) static void open_pool(void) {
   kiln_open_pool(&pool);
-  pool.crew.poll = poll_python, pool.crew.admit = admit;
+  pool.crew.poll = poll_python, pool.crew.admit = admit, pool.crew.place = place_output;
 }
 
 /* Returns whether NumPy's objects are as declared here. Runs may be under way, from an earlier call. */

@@ -205,6 +205,12 @@ static inline int kiln_output(kiln_context *context, kiln_tensor *output, int ra
   return kiln_fail(context, KILN_BAD_ARGUMENT, "an output has no buffer, or not the planned shape", NULL);
 }
 
+/* An output whose shape has just become known is best written where the caller wants it, and else to its slot. */
+static KILN_NOINLINE char *kiln_place_output(kiln_context *context, int output, const int64_t *shape, char *slot) {
+  char *const given = context->crew && context->crew->place ? context->crew->place(context, output, shape) : NULL;
+  return given ? given : slot;
+}
+
 /* SplitMix64. */
 static uint64_t kiln_draw(kiln_context *context) {
   uint64_t x = context->seed += 0x9E3779B97F4A7C15u;

@@ -31,6 +31,7 @@ struct kiln_crew {
   void (*share)(struct kiln_crew *crew, kiln_kernel *kernel, const kiln_arg *arg, int64_t tasks, int threads);
   int (*poll)(struct kiln_context *context); /* if set, called in long loops: any status ends the run */
   int (*admit)(struct kiln_context *context, int64_t bytes); /* if set, asked before the heap grows to this */
+  void *(*place)(struct kiln_context *context, int output, const int64_t *shape); /* see kiln_place_output */
 };
 
 /* What one run at a time works with. Start with every field zero. */
