@@ -1,5 +1,7 @@
 """What onnxruntime's tools write runs here, with its answers."""
 
+import os
+
 import numpy as np
 import pytest
 from exact_peer import by_exact_onnxruntime
@@ -28,7 +30,9 @@ COMPILED = {
     "recurrent": ["dynamic_per_channel_reduced"],
     "fused_transformer": ["dynamic_int8"],
 }
-"""The others run in NumPy alone, to save compilations."""
+"""The others run in NumPy alone, to save compilations, unless ONNXKILN_TEST_EVERY_TOOL is set."""
+if os.environ.get("ONNXKILN_TEST_EVERY_TOOL"):
+    COMPILED = CASES
 
 
 def assert_close(network, tolerance, engines=("numpy",)):
@@ -46,7 +50,7 @@ def tolerance_of(recipe):
     """Where activations are rounded, one that lies near a tie may go either way, and moves all after it."""
     if "16_bits" in recipe or "4_bit_weights" in recipe or "float16" in recipe:
         return 3e-3
-    return 0.03 if recipe.startswith(("qdq", "qoperator", "dynamic")) else 1e-5
+    return 0.03 if recipe.startswith(("qdq", "qoperator", "dynamic")) or "accuracy_4" in recipe else 1e-5
 
 
 @pytest.mark.parametrize(("name", "recipe"), [(name, recipe) for name in CASES for recipe in CASES[name]])

@@ -149,3 +149,8 @@ def test_parameters_that_do_not_fit_are_refused(parameters, attributes, error, m
     proto, feeds = single("QuantizeLinear", {"x": normal(2, 3), **parameters}, **attributes)
     with pytest.raises(error, match=message):
         onnxkiln.InferenceSession(proto, engine="numpy").run(None, feeds)
+
+
+def test_two_halves_are_divided_in_float32():
+    feeds = {"x": np.arange(-1000, 1000).astype(np.float16) / 16, "s": np.float16(0.7), "z": np.int8(0)}
+    check(*single("QuantizeLinear", feeds, 21))

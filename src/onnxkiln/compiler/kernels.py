@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from onnxkiln.base.dtypes import DType
+from onnxkiln.base.dtypes import FLOAT32, DType
 from onnxkiln.compiler.buffers import Buffer
 from onnxkiln.compiler.expr import Element, Expr, VectorLoop
+from onnxkiln.compiler.formats import BlockFormat
 from onnxkiln.compiler.indices import Local
 from onnxkiln.dims import Size
 
@@ -54,6 +55,7 @@ class Gemm:
     b: Pointer
     panel_width: int
     panel_size: Size
+    format: BlockFormat | None
     weight_bytes: int
     """The size of the right operand if it is a weight, and otherwise 0."""
     sums: Element
@@ -62,7 +64,8 @@ class Gemm:
 
     @property
     def depth(self) -> Size:
-        return self.panel_size // self.panel_width
+        steps = self.panel_size // self.panel_width
+        return steps if self.format is None else steps // self.format.column_bytes * self.format.length
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,8 @@ class Microkernel:
     """Sums of `rows` rows by `panels` panels, held in registers while the depth goes by."""
 
     operand: DType
+    weight: DType
+    format: BlockFormat | None
     result: DType
     lanes: int
     vectors: int
@@ -109,6 +114,25 @@ class Microkernel:
     unroll: int
     prefetches: bool
     """Whether it fetches the next panel from memory meanwhile."""
+    in_chunks: bool = False
+    """Whether a call takes one chunk of the depth, and adds to the sums of those before it."""
+    keeps: bool = False
+    """Whether it leaves the chunk's weights in float32, for the microkernels that follow."""
+
+    @property
+    def expands(self) -> bool:
+        """Whether it turns narrow weights into floats."""
+        return self.operand == FLOAT32 and self.weight != FLOAT32
+
+    @property
+    def step_terms(self) -> int:
+        """The terms of a sum in one step of the innermost loop."""
+        return self.format.length if self.format else self.result.itemsize // self.operand.itemsize
+
+    @property
+    def step_weights(self) -> int:
+        """The elements of a panel in one such step."""
+        return self.vectors * self.lanes * (self.format.column_bytes if self.format else self.step_terms)
 
 
 @dataclass(frozen=True)
@@ -121,10 +145,16 @@ class Macrokernel:
     """For as many rows as it can take, one panel at a time."""
     rest: tuple[Microkernel, ...]
     """For the rows that are left: each is used once at most, the highest first."""
+    expanding: tuple[Microkernel, ...] = ()
+    """If the weights are narrow: the highest of these that fits goes first, and expands them for the rest."""
+    chunk: int = 0
+    """How many terms of the depth are expanded at a time."""
+    outer_loops: int = 0
+    """Those of the depth that the chunks lie in."""
 
     @property
     def microkernels(self) -> tuple[Microkernel, ...]:
-        return (*self.wide, *([self.tall] if self.tall else []), *self.rest)
+        return (*self.wide, *self.expanding, *([self.tall] if self.tall else []), *self.rest)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,9 @@ the type or more shifts every bit out. `min` and `max` pass NaN on.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,6 +45,30 @@ def _sigmoid(x: Array) -> Array:
     return np.asarray(np.where(x < 0, small, 1) / (1 + small))
 
 
+_NUDGE = ContextVar("nudge", default=0.0)
+
+
+@contextmanager
+def nudged_rounding(steps: float) -> Iterator[None]:
+    """`quantize` adds this before it rounds, which shows how much a result depends on codes near a tie."""
+    token = _NUDGE.set(steps)
+    try:
+        yield
+    finally:
+        _NUDGE.reset(token)
+
+
+def _quantize(steps: Array, zero: Array) -> Array:
+    lowest, highest = dtypes.limits(zero.dtype)
+    codes = np.rint(steps + nudge if (nudge := _NUDGE.get()) else steps) + zero.astype(steps.dtype)
+    return np.asarray(np.minimum(np.fmax(codes, lowest), highest), zero.dtype)
+
+
+def _dequantize(codes: Array, zero: Array, scale: Array) -> Array:
+    exact = dtypes.INT32 if codes.dtype == dtypes.INT32 else scale.dtype
+    return np.asarray(np.subtract(codes, zero, dtype=exact).astype(scale.dtype, copy=False) * scale)
+
+
 _REAL: dict[str, Callable[..., Array]] = {
     **{name: getattr(np, name) for name in ("floor", "ceil", "rint", "sqrt", "exp", "expm1", "log", "log1p")},
     **{name: getattr(np, name) for name in ("sin", "cos", "tan", "asin", "acos", "atan")},
@@ -74,6 +100,9 @@ SCALARS: dict[str, Scalar] = {
     "lt": Scalar(np.less, "biuf", predicate=True),
     "le": Scalar(np.less_equal, "biuf", predicate=True),
     "where": Scalar(np.where, "biufcOV"),
+    # Their operands differ in type: see `tensor.quantization`.
+    "quantize": Scalar(_quantize, ""),
+    "dequantize": Scalar(_dequantize, ""),
 }
 
 COMBINERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}

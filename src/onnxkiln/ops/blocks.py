@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from onnxkiln import dims
 from onnxkiln import tensor as tn
-from onnxkiln.base import dtypes
-from onnxkiln.base.dtypes import INT32, UINT8
+from onnxkiln.base.dtypes import INT8, UINT8
 from onnxkiln.dims import Size
 from onnxkiln.tensor import Tensor
 
@@ -33,8 +33,15 @@ def dequantize_blocks(
     scales, padded = tn.widen(scales), blocks * block_size
     data = tn.pad(data, [(0, padded * bits // 8 - data.shape[-1])])
     codes = tn.reshape(unpack_codes(data, bits, padded), [*rows, blocks, block_size])
-    if zeros is not None:
-        exact = INT32 if dtypes.is_integer(zeros.dtype) else scales.dtype
-        codes = tn.cast(codes, exact) - tn.cast(tn.unsqueeze(zeros, -1) if zeros.rank else zeros, exact)
-    weights = tn.cast(codes, scales.dtype) * tn.unsqueeze(scales, -1)
+    zeros = tn.scalar(0, codes.dtype) if zeros is None else tn.unsqueeze(zeros, -1) if zeros.rank else zeros
+    weights = tn.dequantize(codes, zeros, tn.unsqueeze(scales, -1))
     return tn.narrow(tn.reshape(weights, [*rows, padded]), -1, 0, length)
+
+
+def rounded_to_bytes(x: Tensor, block_size: int) -> Tensor:
+    """`x`, padded to whole blocks along its last axis, with each block quantized to int8 and back."""
+    blocks = dims.ceil_div(x.shape[-1], block_size)
+    x = tn.reshape(tn.pad(x, [(0, blocks * block_size - x.shape[-1])]), [*x.shape[:-1], blocks, block_size])
+    scales, zero = tn.reduce_max(abs(x), -1, keepdims=True) / 127, tn.scalar(0, INT8)
+    rounded = tn.dequantize(tn.quantize(x / scales, zero), zero, scales)
+    return tn.reshape(rounded, [*x.shape[:-2], blocks * block_size])

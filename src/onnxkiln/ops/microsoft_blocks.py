@@ -5,16 +5,18 @@ import numpy as np
 from onnxkiln import dims
 from onnxkiln import tensor as tn
 from onnxkiln.base import dtypes
-from onnxkiln.base.dtypes import INT64, UINT8
+from onnxkiln.base.dtypes import FLOAT32, INT64, UINT8
 from onnxkiln.dims import Size
 from onnxkiln.errors import ModelError, UnsupportedError
-from onnxkiln.ops.blocks import dequantize_blocks, unpack_codes
+from onnxkiln.ops.blocks import dequantize_blocks, rounded_to_bytes, unpack_codes
 from onnxkiln.ops.broadcasting import exactly
 from onnxkiln.ops.microsoft_layers import biased
 from onnxkiln.ops.microsoft_signatures import microsoft_op
 from onnxkiln.ops.registry import choice
 from onnxkiln.tensor import Tensor
 
+_IN_BYTES = 4
+"""The `accuracy_level` that allows int8 activations. At any other, float32 is at least what was asked for."""
 _FP4 = np.outer([1, -1], [0, 1 / 16, 8, 12, 4, 6, 2, 3]).ravel() / 12
 _NF4 = np.array(
     [
@@ -82,7 +84,7 @@ def matmul_nbits(
     block_size: int,
     weight_prepacked: int = 0,
 ) -> Tensor:
-    choice("accuracy_level", accuracy_level, 0, 1, 2, 3, 4)  # the least that is allowed; float32 meets each
+    choice("accuracy_level", accuracy_level, 0, 1, 2, 3, 4)
     choice("bits", bits, 2, 4, 8)
     if weight_prepacked:
         raise UnsupportedError("'weight_prepacked' is a GPU's layout; quantise the model without it")
@@ -97,7 +99,9 @@ def matmul_nbits(
         groups = _groups(g_idx, K, blocks, block_size)
         scales, zeros = (tn.gather(x, [groups], 1) if x.rank else x for x in (scales, zeros))
         data, bits, block_size = unpack_codes(data, bits, K), 8, 1
-    weights = dequantize_blocks(data, scales, zeros, bits=bits, block_size=block_size, length=K)
+    if accuracy_level == _IN_BYTES and bits < 8 and a.dtype == FLOAT32 and zeros.dtype == UINT8:
+        a = rounded_to_bytes(a, block_size)
+    weights = dequantize_blocks(data, scales, zeros, bits=bits, block_size=block_size, length=a.shape[-1])
     return biased(tn.matmul(a, tn.transpose(weights, (1, 0))), bias)
 
 

@@ -26,12 +26,9 @@ _Formula = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 def _quantized(steps: Tensor, zero: Tensor | None, dtype: DType, saturate: int = 1) -> Tensor:
     """Round, shift and saturate. Integers round before the shift: an odd one would move the ties."""
-    whole = dtypes.is_integer(dtype)
-    steps = tn.rint(steps) if whole else steps
-    steps = steps if zero is None else steps + tn.cast(zero, steps.dtype)
-    if whole:
-        return tn.cast(tn.clip(steps, *dtypes.limits(dtype)), dtype)
-    return convert(steps, dtype, saturate=saturate)
+    if dtypes.is_integer(dtype):
+        return tn.quantize(steps, tn.scalar(0, dtype) if zero is None else zero)
+    return convert(steps if zero is None else steps + tn.cast(zero, steps.dtype), dtype, saturate=saturate)
 
 
 def _centered(x: Tensor, zero: Tensor | None) -> Tensor:
@@ -119,7 +116,7 @@ def quantize_linear(
         raise OperandError(
             f"output_dtype is {dtypes.NAMES[dtype]}, but the zero point is {dtypes.NAMES[zero.dtype]}"
         )
-    division = type_choice("precision", precision, *_FLOATS) if precision else _precision_of(scale)
+    division = type_choice("precision", precision, *_FLOATS) if precision else _precision_of(x, scale)
 
     def formula(values: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
         quotients = tn.cast(tn.widen(values) / tn.widen(scales), division)
@@ -128,10 +125,13 @@ def quantize_linear(
     return _applied(formula, tn.cast(x, division), tn.cast(scale, division), zero, axis, block_size)
 
 
-def _precision_of(scale: Tensor) -> DType:
-    """The scale's type, unless it cannot hold a quotient that is yet to be rounded."""
+def _precision_of(x: Tensor, scale: Tensor) -> DType:
+    """The scale's type, unless it cannot hold a quotient that is yet to be rounded.
+
+    Two halves are divided in float32, as they are by any other node, and by onnxruntime.
+    """
     if dtypes.NAMES[scale.dtype] in _FLOATS:
-        return scale.dtype
+        return dtypes.widened(x.dtype) if x.dtype == scale.dtype else scale.dtype
     return FLOAT64 if scale.dtype == INT32 else FLOAT32
 
 
@@ -151,9 +151,9 @@ def dequantize_linear(
     wide = dtypes.widened(dtype)
 
     def formula(values: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
-        return tn.cast(tn.cast(_centered(values, zeros), wide) * scales, dtype)
+        return tn.dequantize(values, tn.scalar(0, values.dtype) if zeros is None else zeros, scales)
 
-    return _applied(formula, tn.widen(x), tn.cast(scale, wide), zero, axis, block_size)
+    return tn.cast_lazily(_applied(formula, tn.widen(x), tn.cast(scale, wide), zero, axis, block_size), dtype)
 
 
 @op("DynamicQuantizeLinear", since=11)

@@ -78,6 +78,7 @@ from onnxkiln.tensor.lookup import (
     top as top,
 )
 from onnxkiln.tensor.products import conv as conv, conv_transpose as conv_transpose, matmul
+from onnxkiln.tensor.quantization import dequantize as dequantize, quantize as quantize
 from onnxkiln.tensor.randomness import random_normal as random_normal, random_uniform as random_uniform
 from onnxkiln.tensor.shaping import (
     agreed,

@@ -17,6 +17,7 @@ from onnxkiln.dims import Dim, Shape, Size, Symbol
 from onnxkiln.errors import OnnxkilnError, OperandError
 from onnxkiln.ir import constants
 from onnxkiln.ir.control import Check, Guard, filled
+from onnxkiln.ir.elementwise import Map
 from onnxkiln.ir.graph import Fact, Node, Prim, Region, Value, numbers
 from onnxkiln.ir.indexing import View
 
@@ -130,13 +131,21 @@ def apply(prim: Prim, *inputs: Value) -> Value:
         if size is None or not _is_foldable(prim, inputs, size):
             key = (prim, *map(identity_of, inputs)) if prim.pure else None
             return (trace.recall(key) or trace.record(prim, inputs, [(dtype, shape)], key=key)).outputs[0]
-        is_cheap = size <= SMALL and all(x.data is not None for x in inputs)
+        are_weights = isinstance(prim, Map) and prim.op == "dequantize" and len(shape) > 1
+        is_cheap = size <= SMALL and all(x.data is not None for x in inputs) and not are_weights
         if not is_cheap and all(dtypes.is_numeric(x) for x in (dtype, *(x.dtype for x in inputs))):
             return trace.lazy(prim, inputs, dtype, shape)
     if not isinstance(prim, View):
         limits.check_memory(math.prod(n for n in shape if isinstance(n, int)) * dtype.itemsize)
     with np.errstate(all="ignore"):
         return constant(np.asarray(prim.compute(*map(constants.evaluate, inputs)), dtype))
+
+
+def lazily(prim: Prim, *constants: Value) -> Value:
+    """A lazy constant of any size, for a compiler pass that packs weights."""
+    trace = current()
+    assert trace is not None
+    return trace.lazy(prim, constants, *prim.infer(*constants))
 
 
 def _is_foldable(prim: Prim, inputs: Sequence[Value], size: int) -> bool:

@@ -7,7 +7,8 @@ from operator import attrgetter
 
 from onnxkiln import dims
 from onnxkiln.compiler.buffers import Buffer
-from onnxkiln.compiler.c import kernels, microkernel, operations
+from onnxkiln.compiler.c import kernels, macrokernel, microkernel, operations
+from onnxkiln.compiler.c.expansion import microkernel_body
 from onnxkiln.compiler.c.function import Function
 from onnxkiln.compiler.c.writer import Writer, comment
 from onnxkiln.compiler.expr import Apply
@@ -110,8 +111,10 @@ class Definitions:
             case Gemm() as gemm, GemmSchedule() as blocking:
                 if blocking.column_step is not None:
                     self.headers[_TRANSPOSE] = None
-                macrokernel = self._macrokernel(blocking.macrokernel)
-                kernels.print_gemm(function, gemm, blocking, macrokernel, self.target)
+                if gemm.format or blocking.macrokernel.expanding:
+                    self.headers["kiln_narrow.h"] = None
+                name = self._macrokernel(blocking.macrokernel)
+                kernels.print_gemm(function, gemm, blocking, name, self.target)
         return function
 
     def define_kernel(self, stem: str, body: str, origins: Sequence[str], summary: str) -> str:
@@ -126,10 +129,10 @@ class Definitions:
         if macro not in self._macrokernels:
             for micro in macro.microkernels:
                 head = f"{microkernel.microkernel_name(micro)}{microkernel.microkernel_signature(micro)}"
-                self._define(f"KILN_FUNCTION void {head}", microkernel.microkernel_body(micro))
+                self._define(f"KILN_FUNCTION void {head}", microkernel_body(micro))
             self._macrokernels[macro] = name = self._new_name("macrokernel")
-            head = f"KILN_FUNCTION void {name}{microkernel.macrokernel_signature(macro)}"
-            self._define(head, microkernel.macrokernel_body(macro))
+            head = f"KILN_FUNCTION void {name}{macrokernel.macrokernel_signature(macro)}"
+            self._define(head, macrokernel.macrokernel_body(macro))
         return self._macrokernels[macro]
 
     def _new_name(self, stem: str) -> str:

@@ -1,19 +1,20 @@
-"""The GEMM microkernel, which holds sums in registers while the depth goes by, and its macrokernel."""
+"""The GEMM microkernel, which holds sums in registers while the depth goes by."""
 
 import itertools
 
 from onnxkiln.base.dtypes import suffix
 from onnxkiln.compiler.c.writer import Writer, c_type
-from onnxkiln.compiler.kernels import Macrokernel, Microkernel
+from onnxkiln.compiler.kernels import Microkernel
 from onnxkiln.ir.scalars import LONGEST_PLAIN_SUM
 
 
 def microkernel_name(micro: Microkernel) -> str:
     width = micro.vectors * micro.lanes
     parts = ["microkernel", suffix(micro.operand), f"{micro.rows}x{micro.panels * width}", f"panel{width}"]
+    parts += [f"by_{micro.format or micro.weight}"] * (micro.weight != micro.operand or bool(micro.format))
     parts.append(f"depth{micro.outer_loops + 1}")
     traits = {f"run{micro.run}": micro.run, "strided": micro.strided, "prefetching": micro.prefetches}
-    traits["long"] = micro.in_blocks
+    traits |= {"long": micro.in_blocks, "chunk": micro.in_chunks, "keeping": micro.keeps}
     return "_".join([*parts, *(trait for trait, holds in traits.items() if holds)])
 
 
@@ -22,63 +23,33 @@ def microkernel_signature(micro: Microkernel) -> str:
 
     Each row has a pointer of its own, so the rows of a convolution need no buffer to be gathered in.
     """
-    return f"({_pointers(micro)}, int64_t count, const kiln_product *d)"
+    product = "kiln_chunk" if micro.in_chunks else "kiln_product"
+    return f"({pointer_parameters(micro)}, int64_t count, const {product} *d)"
 
 
-def microkernel_body(micro: Microkernel) -> str:
-    return _Printer(micro).body()
-
-
-def macrokernel_signature(macro: Macrokernel) -> str:
-    return f"({_pointers(macro.microkernels[0])}, int64_t rows, int64_t panels, const kiln_product *d)"
-
-
-def macrokernel_body(macro: Macrokernel) -> str:
-    out, first = Writer(1), macro.microkernels[0]
-
-    def call(micro: Microkernel, row: str, count: str) -> None:
-        weights = f"(const {c_type(first.operand)} *)weights + panel * d->panel"
-        sums = f"sums + {row} * d->pitch + panel * {first.vectors * first.lanes}"
-        out.line(f"{microkernel_name(micro)}(a + {row}, {weights}, {sums}, {count}, d);")
-
-    out.line("int64_t panel = 0;")
-    for wide in macro.wide:
-        with out.braces(
-            f"for (; rows == {wide.rows} && panel + {wide.panels} <= panels; panel += {wide.panels})"
-        ):
-            call(wide, "0", "1")
-    with out.braces("for (; panel < panels; panel++)"):
-        out.line("int64_t done = 0;")
-        if tall := macro.tall:
-            with out.braces(f"if (rows >= {tall.rows})"):
-                call(tall, "0", f"rows / {tall.rows}")
-                out.line(f"done = rows / {tall.rows} * {tall.rows};")
-        for micro in macro.rest:
-            with out.braces(f"if (rows - done >= {micro.rows})"):
-                call(micro, "done", "1")
-                out.line(f"done += {micro.rows};")
-    return str(out)
-
-
-def _pointers(micro: Microkernel) -> str:
+def pointer_parameters(micro: Microkernel) -> str:
     return f"const {c_type(micro.operand)} *const *a, const void *weights, {c_type(micro.result)} *sums"
 
 
-class _Printer:
+class MicrokernelPrinter:
+    """For weights that are multiplied as they are stored."""
+
     def __init__(self, micro: Microkernel) -> None:
         self._micro, self._out = micro, Writer(1)
         self._columns = range(micro.panels * micro.vectors)
-        self._step = micro.result.itemsize // micro.operand.itemsize
-        """The elements that a lane takes at a time: two for int16, four for bytes."""
         self._vector = f"v{suffix(micro.result).replace('i', 'u')}"  # unsigned, so that sums may wrap around
+        self._prefetches_in_a_step = 1
 
     def body(self) -> str:
         micro, out, operand = self._micro, self._out, c_type(self._micro.operand)
-        out.line(f"const {operand} *b = weights;")
+        out.line(f"const {c_type(micro.weight)} *b = weights;")
         out.line("const int64_t pitch = d->pitch;")
-        if micro.prefetches:
+        if micro.prefetches and micro.in_chunks:
+            out.line("uintptr_t ahead = d->ahead, pace = d->pace;")
+        elif micro.prefetches:
             out.line("uintptr_t ahead = (uintptr_t)(b + d->panel);")
-            out.line(f"const int64_t pace = ({micro.vectors} * KILN_VECTOR_BYTES + count - 1) / count;")
+            step = micro.step_weights * micro.weight.itemsize // self._prefetches_in_a_step
+            out.line(f"const int64_t pace = ({step} + count - 1) / count;")
         with out.braces(f"for (; count > 0; count--, a += {micro.rows}, sums += {micro.rows} * pitch)"):
             for r in range(micro.rows):
                 out.line(f"kiln_{self._vector} {', '.join(f'c{r}_{c} = {{0}}' for c in self._columns)};")
@@ -86,8 +57,8 @@ class _Printer:
             if micro.in_blocks:
                 out.line(f"int64_t room = {LONGEST_PLAIN_SUM}, blocks = 0;")
             self._sum(0, "0", "b")
-            if micro.in_blocks:
-                with out.braces("if (blocks)"):
+            if micro.in_blocks or micro.in_chunks:
+                with out.braces("if (blocks)" if micro.in_blocks else "if (d->adds)"):
                     for total, place in self._totals():
                         out.line(f"{total} += kiln_load_{self._vector}({place});")
             for total, place in self._totals():
@@ -105,9 +76,13 @@ class _Printer:
             with self._out.loop(k := f"k{level}", 0, f"{loop}.count"):
                 self._sum(level + 1, f"{a_start} + {k} * {loop}.a", f"{b_start} + {k} * {loop}.b")
             return
-        self._out.line(f"const {c_type(self._micro.operand)} *w = {b_start};")
-        self._out.line(f"int64_t at = {a_start};")
         count = self._micro.run or f"{loop}.count"
+        if self._micro.in_chunks:
+            a_start, count = "d->at", f"d->steps / {self._micro.step_terms}"
+        self._out.line(f"const {c_type(self._micro.weight)} *w = {b_start};")
+        self._out.line(f"int64_t at = {a_start};")
+        if self._micro.keeps:
+            self._out.line("float *restrict kept = d->expanded;")
         if not self._micro.in_blocks:
             self._innermost(count)
         elif self._micro.run:
@@ -133,23 +108,42 @@ class _Printer:
             self._out.line(f"room = {LONGEST_PLAIN_SUM};")
 
     def _innermost(self, count: int | str) -> None:
-        a_step = f"d->loop[{self._micro.outer_loops}].a" if self._micro.strided else self._step
-        advance = f"at += {a_step}, w += {self._micro.vectors * self._micro.lanes * self._step}"
-        self._out.line(f"KILN_UNROLL({self._micro.unroll})")
-        with self._out.braces(f"for (int64_t k = {count}; k > 0; k--, {advance})"):
-            if self._micro.prefetches:
-                self._out.line("__builtin_prefetch((const void *)ahead, 0, 2), ahead += pace;")
-            self._multiply()
+        micro = self._micro
+        a_step = f"d->loop[{micro.outer_loops}].a" if micro.strided else micro.step_terms
+        self._out.line(f"KILN_UNROLL({micro.unroll})")
+        with self._out.braces(
+            f"for (int64_t k = {count}; k > 0; k--, at += {a_step}, w += {micro.step_weights})"
+        ):
+            self._multiply(
+                [self._load(self._weights(c, micro.lanes * micro.step_terms)) for c in self._columns]
+            )
 
-    def _multiply(self) -> None:
-        vector, columns = self._vector, self._columns
-        for c in columns:
-            panel, offset = divmod(c, self._micro.vectors)
-            address = f"w + {panel} * d->panel" if panel else "w"
-            address += f" + {offset * self._micro.lanes * self._step}"
-            self._out.line(f"const kiln_{vector} b{c} = kiln_load_{vector}({address});")
-        fma = f"kiln_fma_{vector}" if self._step == 1 else f"kiln_fma_{suffix(self._micro.operand)}_groups"
-        for r in range(self._micro.rows):
-            spread = f"kiln_splat_{vector}(a{r}[at])" if self._step == 1 else f"kiln_splat_group(a{r} + at)"
-            self._out.line(f"const kiln_{vector} x{r} = {spread};")
-            self._out.line(", ".join(f"c{r}_{c} = {fma}(x{r}, b{c}, c{r}_{c})" for c in columns) + ";")
+    def _weights(self, column: int, vector: int, start: int = 0) -> str:
+        """The address for one vector of columns, in a part of the step where each takes so many elements."""
+        panel, offset = divmod(column, self._micro.vectors)
+        return f"w{f' + {panel} * d->panel' * bool(panel)} + {start + offset * vector}"
+
+    def _load(self, address: str) -> str:
+        if self._micro.expands:
+            return f"kiln_expand_{self._micro.weight}({address})"
+        is_widened = self._micro.weight.itemsize < self._micro.operand.itemsize
+        return f"kiln_load_{'byte_pairs' if is_widened else self._vector}({address})"
+
+    def _prefetch(self) -> None:
+        if self._micro.prefetches:
+            self._out.line("__builtin_prefetch((const void *)ahead, 0, 2), ahead += pace;")
+
+    def _multiply(self, weights: list[str], at: str = "at") -> None:
+        """One vector of weights for each of the columns, by one term of each row."""
+        micro, out, vector = self._micro, self._out, self._vector
+        self._prefetch()
+        for c, text in enumerate(weights):
+            out.line(f"const kiln_{vector} b{c} = {text};")
+            if micro.keeps:
+                out.line(f"kiln_store_vf32(kept, b{c}), kept += {micro.lanes};")
+        in_groups = micro.operand != micro.result
+        fma = f"kiln_fma_{suffix(micro.operand)}_groups" if in_groups else f"kiln_fma_{vector}"
+        for r in range(micro.rows):
+            spread = f"kiln_splat_group(a{r} + {at})" if in_groups else f"kiln_splat_{vector}(a{r}[{at}])"
+            out.line(f"const kiln_{vector} x{r} = {spread};")
+            out.line(", ".join(f"c{r}_{c} = {fma}(x{r}, b{c}, c{r}_{c})" for c in self._columns) + ";")

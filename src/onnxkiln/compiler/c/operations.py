@@ -11,6 +11,11 @@ _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 _RELATIONS = {"eq": "==", "lt": "<", "le": "<="}
 _BITWISE = {"and": "&", "or": "|", "xor": "^"}
 _VECTOR_FUNCTIONS = {"min", "max", "abs", "sqrt", "floor", "ceil", "rint", "where", "fma", "mod", "fmod"}
+_ON_LANES = {
+    "min": "kiln_where_lanes({0} < {1}, {0}, {1})",
+    "max": "kiln_where_lanes({0} > {1}, {0}, {1})",
+    "where": "kiln_where_lanes({0}, {1}, {2})",
+}
 _IN_KILN_MATH = {FLOAT32: {"exp", "sigmoid", "log", "tanh", "erf"}, FLOAT64: {"exp", "sigmoid"}}
 _FURTHER_HEADERS = {
     **dict.fromkeys(("expm1", "log", "log1p", "erf"), "kiln_exponential.h"),
@@ -43,11 +48,19 @@ def on_scalars(op: str, args: list[str], source: DType, result: DType) -> str:
         return "{} ? {} : {}".format(*args)
     if op == "cast":
         return _cast(args[0], source, result)
+    if op == "quantize":
+        return f"({c_type(result)})kiln_quantize({', '.join(args)}, {_limits(result)})"
+    if op == "dequantize":
+        return "(float)(int32_t)((uint32_t){} - (uint32_t){}) * {}".format(*args)
     if op == "bitcast":
         return f"((union {{ {c_type(source)} from; {c_type(result)} to; }}){{{args[0]}}}).to"
     if op in _RELATIONS:
         return f" {_RELATIONS[op]} ".join(args)
     return _on_reals(op, args, source) if is_real(source) else _on_integers(op, args, source)
+
+
+def _limits(dtype: DType) -> str:
+    return "{}, {}".format(*dtypes.limits(dtype))
 
 
 def _on_reals(op: str, args: list[str], dtype: DType) -> str:
@@ -127,14 +140,37 @@ def has_vector_form(op: str, source: DType, result: DType, lanes: DType) -> bool
         return (source == BOOL or fits_lanes(source, lanes)) and fits_lanes(result, lanes)
     if source == BOOL:
         return op in ("not", *_BITWISE)
+    if op in ("quantize", "dequantize", "bitcast"):
+        return lanes == FLOAT32 and fits_lanes(source, lanes) and fits_lanes(result, lanes)
     if source == lanes:
         return op in (*_INFIX, *_RELATIONS, "neg", *_VECTOR_FUNCTIONS) or is_transcendental(op, lanes)
-    return fits_lanes(source, lanes) and op in ("add", "sub", "mul", *_RELATIONS)
+    return fits_lanes(source, lanes) and op in (
+        "add",
+        "sub",
+        "mul",
+        "neg",
+        *_RELATIONS,
+        *_BITWISE,
+        *_ON_LANES,
+    )
 
 
 def on_vectors(op: str, args: list[str], source: DType, result: DType) -> str:
     if op == "cast":
         return _vector_cast(args[0], source, result)
+    if op == "quantize":
+        return f"kiln_quantize_lanes({', '.join(args)}, {_limits(result)})"
+    if op == "dequantize":
+        return "__builtin_convertvector((kiln_vi32)((kiln_vu32){} - (kiln_vu32){}), kiln_vf32) * {}".format(
+            *args
+        )
+    if op == "bitcast":
+        same = f"(kiln_v{'f32' if is_real(result) else 'i32'}){args[0]}"
+        return same if is_real(result) else f"{vector_function('wrap', result)}({same})"
+    if op in _ON_LANES and not is_real(source):
+        return _ON_LANES[op].format(*args)
+    if op == "neg" and not is_real(source):
+        return f"{vector_function('wrap', result)}((kiln_vi32)-(kiln_vu32){args[0]})"
     if op in _INFIX and not is_real(source):
         unsigned = f" {_INFIX[op]} ".join(f"(kiln_vu32){arg}" for arg in args)
         return f"{vector_function('wrap', result)}((kiln_vi32)({unsigned}))"

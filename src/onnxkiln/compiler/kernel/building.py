@@ -92,8 +92,9 @@ def _gemm(group: FusionGroup, product: FusedProduct, plan: FusionPlan) -> Gemm:
         tuple(depths) or (Depth(1, 0, 0),),
         Pointer(a.buffer, dims.recombined(dims.substitute(a_address, at | start))),
         Pointer(b.buffer, dims.substitute(b_address, start)),
-        int(packed[-1]) * b.buffer.dtype.itemsize // result.dtype.itemsize,
+        prim.width,
         dims.product(packed[len(prim.axes) + 1 :]),
+        prim.format,
         int(b.buffer.nbytes) if b.buffer.kind == "weight" else 0,
         sums,
         epilogue,
@@ -151,7 +152,7 @@ class _Composer:
             case Map(op):
                 return Apply(dtype, args, op)
             case Cast() | Bitcast():
-                return Apply(dtype, args, type(node.prim).__name__.lower())
+                return Apply(dtype, args, "cast" if isinstance(node.prim, Cast) else "bitcast")
             case Reduce(op):
                 loops, body = merge_loops(loops, args[0])
                 return Reduction(dtype, (body,), op, loops)

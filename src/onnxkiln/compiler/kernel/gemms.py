@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from onnxkiln import dims
+from onnxkiln.base.dtypes import FLOAT32
 from onnxkiln.compiler.expr import Store
 from onnxkiln.compiler.indices import Local, stride, typical
 from onnxkiln.compiler.kernel.transposes import BLOCK_LENGTH, TRANSPOSED_ITEMSIZE
@@ -20,6 +21,10 @@ _SPARE_ROWS = 11
 _BLOCK_VECTORS = 8
 _FEW_COLUMNS = 1024
 _LONGEST_UNROLLED = 9
+_CHUNK_BYTES = 16 << 10
+"""For expanded weights, which should stay in the first-level cache."""
+_BLOCK_FORMAT_VECTORS = 4
+"""Each vector of columns needs registers for its codes and its scales too."""
 
 
 def schedule_gemm(gemm: Gemm, target: Target) -> tuple[Gemm, GemmSchedule, Cost]:
@@ -68,11 +73,17 @@ def _streams(gemm: Gemm, target: Target) -> bool:
     return gemm.weight_bytes > target.cached_weight_bytes
 
 
+def _expands(gemm: Gemm) -> bool:
+    return gemm.a.buffer.dtype == FLOAT32 and gemm.b.buffer.dtype != FLOAT32
+
+
 def _block_columns(gemm: Gemm, target: Target) -> int:
     lanes = target.lanes(gemm.sums.dtype)
     if gemm.panel_width == lanes:
         return lanes
     most = _BLOCK_VECTORS * lanes
+    if _expands(gemm):
+        most = min(most, 64)  # the expanded weights are on the stack too
     if _streams(gemm, target) and typical(gemm.column.extent) < _FEW_COLUMNS:
         most = min(most, 64)  # a slow product of few rows needs enough blocks for threads to share evenly
     return max(most // gemm.panel_width, 1) * gemm.panel_width
@@ -82,23 +93,51 @@ def _macrokernel(gemm: Gemm, block_panels: int, target: Target) -> Macrokernel:
     operand, result, rows = gemm.a.buffer.dtype, gemm.sums.dtype, gemm.row.extent
     lanes, (*outer, inner) = target.lanes(result), gemm.depths
     vectors = gemm.panel_width // lanes
-    run = inner.count if isinstance(inner.count, int) and inner.count <= _LONGEST_UNROLLED else None
-    strided = inner.a_stride != result.itemsize // operand.itemsize
-    in_blocks = is_long_sum(result, dims.bounds(gemm.depth)[1])
+    is_plain = gemm.format is None and not _expands(gemm)
+    is_short = is_plain and isinstance(inner.count, int) and inner.count <= _LONGEST_UNROLLED
+    run = int(inner.count) if is_short else None
+    strided = is_plain and inner.a_stride != result.itemsize // operand.itemsize
+    in_blocks = is_plain and is_long_sum(result, dims.bounds(gemm.depth)[1])
 
     def microkernel(height: int, panels: int = 1, *, prefetches: bool = False) -> Microkernel:
         unroll = run or (4 if height * vectors >= 8 else 2)
-        shared = (operand, result, lanes, vectors, len(outer), run, strided, in_blocks)
-        return Microkernel(*shared, height, panels, unroll, prefetches)
+        shared = (operand, gemm.b.buffer.dtype, gemm.format, result, lanes, vectors, len(outer), run, strided)
+        return Microkernel(*shared, in_blocks, height, panels, unroll, prefetches)
 
     # One or two rows would leave most registers idle, so they take several panels at a time.
     all_panels = dims.bounds(dims.ceil_div(gemm.column.extent, gemm.panel_width))[1]
-    widths = {height: int(min(block_panels // height, all_panels)) for height in (1, 2)}
+    most_panels = block_panels if gemm.format is None else max(_BLOCK_FORMAT_VECTORS // vectors, 1)
+    widths = {height: int(min(most_panels // height, all_panels)) for height in (1, 2)}
     wide = [microkernel(height, n) for height, n in widths.items() if n > 1 and dims.eq(rows, height) != 0]
-    tallest, most = target.microkernel_rows(vectors, integers=operand != result), dims.bounds(rows)[1]
+    tallest, most = target.microkernel_rows(vectors, integers=operand.itemsize < 4), dims.bounds(rows)[1]
+    if gemm.format and gemm.format.takes_records:
+        tallest = min(tallest, 4)  # each sum has a partial one beside it
     tall = microkernel(tallest, prefetches=_streams(gemm, target)) if most >= tallest else None
     left = rows % tallest
     heights = (4, 2, 1) if isinstance(left, dims.Dim) else (left,)
+    rest = tuple(microkernel(n) for n in heights if 0 < n < tallest and n <= most)
+    macro = Macrokernel(tuple(wide), tall, rest)
+    return _in_chunks(macro, gemm) if _expands(gemm) else macro
+
+
+def _in_chunks(macro: Macrokernel, gemm: Gemm) -> Macrokernel:
+    def narrow(micro: Microkernel, *, keeps: bool = False) -> Microkernel:
+        return replace(micro, outer_loops=0, in_chunks=True, keeps=keeps)
+
+    def plain(micro: Microkernel) -> Microkernel:
+        return replace(narrow(micro), weight=FLOAT32, format=None)
+
+    least, most = dims.bounds(gemm.row.extent)
+    tall = macro.tall
+    firsts = [*([tall] if tall else []), *(() if tall and least >= tall.rows else macro.rest)]
+    is_alone = least == most == firsts[0].rows
+    chunk = max(_CHUNK_BYTES // (4 * gemm.panel_width), 1)
+    chunk = max(1 << chunk.bit_length() - 1, firsts[0].step_terms)
     return Macrokernel(
-        tuple(wide), tall, tuple(microkernel(n) for n in heights if 0 < n < tallest and n <= most)
+        tuple(map(narrow, macro.wide)),
+        plain(tall) if tall and not is_alone else None,
+        () if is_alone else tuple(map(plain, macro.rest)),
+        tuple(narrow(micro, keeps=not is_alone) for micro in firsts),
+        chunk,
+        len(gemm.depths) - 1,
     )

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from onnxkiln import dims
 from onnxkiln import tensor as tn
-from onnxkiln.base.dtypes import INT32
+from onnxkiln.base.dtypes import INT32, DType
+from onnxkiln.compiler.formats import BlockFormat
 from onnxkiln.compiler.indices import Index, Local
 from onnxkiln.compiler.target import Target
 from onnxkiln.dims import Shape, Size, Symbol
@@ -21,14 +22,17 @@ class Contract(Prim):
     """`out[*axes, n]` is the sum over `depths` of `a[*index] * b[*axes, n // width, *depths, n % width]`.
 
     An axis of `b` that has length 1 repeats. A sum stops at `counts`, which may depend on the axes.
-    With int16 operands, or bytes by int8, the sums are int32, and each step of the last depth takes 32
-    bits of both: CPUs multiply and add such groups at once.
+    If `a` is int16 or bytes, the sums are int32, and each step of the last depth takes 32 bits of it:
+    CPUs multiply and add such groups at once. `b` may have a narrower type than `a`, or be bytes in a block
+    format. A step is then a block.
     """
 
     axes: tuple[Local, ...]
     depths: tuple[Local, ...]
     counts: Shape
     index: Index
+    width: int
+    format: BlockFormat | None = None
 
     @property
     def binds(self) -> frozenset[Symbol]:
@@ -50,8 +54,8 @@ def contract(
 ) -> Tensor:
     """`b` is [*axes, *depths, columns]. Packing it is tensor code, so for constant weights it folds away."""
     dtype = INT32 if a.dtype.itemsize < 4 else a.dtype
-    columns, lanes = b.shape[-1], target.lanes(dtype)
-    width = lanes * _panel_vectors(columns, lanes, target.panel_vectors)
+    columns = b.shape[-1]
+    width = panel_width(columns, dtype, target)
     panels = dims.ceil_div(columns, width)
     padded = tn.pad(b, [(0, dims.maximum(panels * width - columns, 0))])
     packed = tn.move_axis(tn.reshape(padded, [*b.shape[:-1], panels, width]), -2, len(axes))
@@ -63,10 +67,19 @@ def contract(
         depths, index = (*outer, step), [dims.substitute(i, {last: group * step.dim}) for i in index]
         packed = tn.move_axis(tn.reshape(packed, [*packed.shape[:-2], steps, group, width]), -2, -1)
         packed = tn.reshape(packed, [*packed.shape[:-2], group * width])
-    tracer = trace.current()
+    prim = Contract(axes, depths, tuple(counts), tuple(index), width)
+    return record(prim, a, packed, columns, dtype)
+
+
+def record(prim: Contract, a: Tensor, packed: Tensor, columns: Size, dtype: DType) -> Tensor:
+    tracer, shape = trace.current(), (*(x.extent for x in prim.axes), columns)
     assert tracer is not None
-    prim, shape = Contract(axes, depths, tuple(counts), tuple(index)), (*(x.extent for x in axes), columns)
     return Tensor(tracer.record(prim, [a.value, packed.value], [(dtype, shape)]).outputs[0])
+
+
+def panel_width(columns: Size, dtype: DType, target: Target) -> int:
+    lanes = target.lanes(dtype)
+    return lanes * _panel_vectors(columns, lanes, target.panel_vectors)
 
 
 def _panel_vectors(columns: Size, lanes: int, usual: int) -> int:

@@ -181,4 +181,4 @@ def _product(node: Node, prim: Contract, left: Part, result: Part) -> Narrowed:
     )
     counts = tuple(dims.substitute(count, outside) for count in prim.counts)
     right = {axis: span for axis, span in result.items() if node.inputs[1].shape[axis] != 1}
-    return Narrowed(Contract(axes, prim.depths, counts, index), [left, right], result)
+    return Narrowed(replace(prim, axes=axes, counts=counts, index=index), [left, right], result)

@@ -3,37 +3,28 @@
 from onnxkiln import dims
 from onnxkiln import tensor as tn
 from onnxkiln.base import dtypes
-from onnxkiln.base.dtypes import INT32
-from onnxkiln.compiler.passes import integers, unpacked
+from onnxkiln.base.dtypes import FLOAT32
+from onnxkiln.compiler.passes import integers, narrow, unpacked
+from onnxkiln.compiler.passes.blocks import product_in_blocks
 from onnxkiln.compiler.passes.contraction import contract, variables
-from onnxkiln.compiler.passes.patterns import Constant, Match, Op, apply_rules, rule
+from onnxkiln.compiler.passes.patterns import Match, Op, apply_rules, rule
+from onnxkiln.compiler.passes.quantized import depth_of
 from onnxkiln.compiler.passes.transposed import conv_transpose
 from onnxkiln.compiler.passes.winograd import conv_by_winograd
 from onnxkiln.compiler.target import Target
-from onnxkiln.ir.elementwise import Cast, Map
 from onnxkiln.ir.graph import Region
 from onnxkiln.ir.kernels import Conv, ConvTranspose, MatMul, Product
 from onnxkiln.tensor import Tensor
 
-_WIDENED = Op(Cast, "x", dtype=INT32)
+_SHALLOWEST_NARROW = 16
+"""The least depth, for one tap, at which weights are expanded as they are used."""
+_DEEPEST_NARROW = 1 << 16
+"""Their chunks' sums are added up plainly, which is accurate for so many."""
 
 
 def lower_products(root: Region, target: Target) -> Region:
-    return apply_rules((_centred_bytes, _bytes, _fed_operand, conv_by_winograd, _any_product), root, target)
-
-
-@rule(Op(MatMul, Op(Map, _WIDENED, "zero", op="sub"), Constant("w")))
-def _centred_bytes(match: Match[MatMul], x: Tensor, zero: Tensor, w: Tensor) -> Tensor | None:
-    is_for_each_row = zero.shape[-1:] in ((), (1,)) and x.shape == (*match.prim.shape[:-1], w.shape[-2])
-    if not is_for_each_row or (operands := integers.as_bytes(x, zero, w, match.target)) is None:
-        return None
-    a, b, correction = operands
-    return _matmul(match.prim, a, b, match.target) + correction
-
-
-@rule(Op(MatMul, _WIDENED, Constant("w")))
-def _bytes(match: Match[MatMul], x: Tensor, w: Tensor) -> Tensor | None:
-    return _centred_bytes.function(match, x, tn.constant(0, INT32), w)
+    rules = (product_in_blocks, _fed_operand, conv_by_winograd, _any_product)
+    return apply_rules(rules, root, target)
 
 
 @rule(Op(MatMul, "a", "b"))
@@ -54,14 +45,25 @@ def _fed_operand(match: Match[MatMul], a: Tensor, b: Tensor) -> Tensor | None:
 @rule(Op(Product, "a", "b"))
 def _any_product(match: Match[Product], a: Tensor, b: Tensor) -> Tensor:
     prim, target, dtype = match.prim, match.target, a.dtype
+    corrections: tuple[Tensor, ...] = ()
     if dtypes.is_integer(dtype) and dtype.itemsize <= 4:
-        depth = b.shape[-2] if isinstance(prim, MatMul) else b.shape[1] if isinstance(prim, Conv) else 1
-        a, b = integers.narrow_operands(a, b, depth)
+        a, b, corrections = integers.narrow_operands(prim, a, b, target)
+    elif dtype == FLOAT32 and b.value.is_constant and _suits_narrow_weights(prim, b):
+        b = narrow.stored_form(b, target)
     if isinstance(prim, ConvTranspose):
-        return tn.cast(conv_transpose(prim, a, b, target), dtype)
-    return tn.cast(
-        _conv(prim, a, b, target) if isinstance(prim, Conv) else _matmul(prim, a, b, target), dtype
+        y = conv_transpose(prim, a, b, target)
+    else:
+        y = _conv(prim, a, b, target) if isinstance(prim, Conv) else _matmul(prim, a, b, target)
+    return tn.cast(sum(corrections, y), dtype)
+
+
+def _suits_narrow_weights(prim: Product, b: Tensor) -> bool:
+    run = (
+        b.shape[0] // prim.groups
+        if isinstance(prim, ConvTranspose)
+        else b.shape[1 if isinstance(prim, Conv) else -2]
     )
+    return int(run) >= _SHALLOWEST_NARROW and int(depth_of(prim, b)) <= _DEEPEST_NARROW
 
 
 def _matmul(prim: Product, a: Tensor, b: Tensor, target: Target) -> Tensor:

@@ -8,14 +8,14 @@ from onnxkiln import dims
 from onnxkiln import tensor as tn
 from onnxkiln.base import dtypes
 from onnxkiln.base.dtypes import FLOAT32, INT64
-from onnxkiln.compiler.passes import unpacked
+from onnxkiln.compiler.passes import depthwise, narrow, quantized, unpacked
 from onnxkiln.compiler.passes.patterns import Constant, Match, Op, apply_rules, rule
 from onnxkiln.compiler.passes.subnormals import scale_out_subnormals
 from onnxkiln.compiler.target import Target
 from onnxkiln.ir.elementwise import Cast, Map, Reduce
 from onnxkiln.ir.graph import Region
 from onnxkiln.ir.indexing import Windows
-from onnxkiln.ir.kernels import Conv, ConvTranspose, MatMul
+from onnxkiln.ir.kernels import ConvTranspose, MatMul
 from onnxkiln.ir.overlap import OverlapAdd
 from onnxkiln.ir.scalars import sum_type
 from onnxkiln.tensor import Tensor
@@ -29,25 +29,6 @@ _DEEP_ENOUGH = 8
 
 def rewrite(root: Region, target: Target) -> Region:
     return apply_rules(RULES, root, target)
-
-
-@rule(Op(Conv, "x", "w"))
-def depthwise_as_reduction(match: Match[Conv], x: Tensor, w: Tensor) -> Tensor | None:
-    """Each channel has its own few taps, so this is a reduction, which is vectorised across channels.
-
-    It stays a product if one channel has enough features to fill a vector.
-    """
-    conv = match.prim
-    fills_vectors = dims.ge(w.shape[0], conv.groups * match.target.lanes(w.dtype)) == 1
-    if w.shape[1] != 1 or conv.groups == 1 or fills_vectors:
-        return None
-    (batch, features, *positions), taps = conv.shape, w.shape[2:]
-    rank = len(taps)
-    patches = tn.unsqueeze(tn.windows(x, taps, conv.strides, conv.dilations), 2)
-    patches = tn.transpose(patches, [0, *range(3, patches.rank), 1, 2])
-    w = tn.reshape(tn.move_axis(w, 0, -1), [*taps, conv.groups, features // conv.groups])
-    sums = tn.reduce_sum(patches * w, range(1 + rank, 1 + 2 * rank))
-    return tn.move_axis(tn.reshape(sums, [batch, *positions, features]), -1, 1)
 
 
 @rule(Op(ConvTranspose, "x", "w"))
@@ -141,8 +122,11 @@ def large_windows_by_axis(match: Match[Reduce], windows: Tensor) -> Tensor | Non
 
 
 RULES = (
+    *quantized.RULES,
+    narrow.gather_before_expanding,
     scale_out_subnormals,
-    depthwise_as_reduction,
+    *depthwise.RULES,
+    narrow.scale_after_the_product,
     few_features_by_overlap_add,
     one_hot_product_as_gather,
     one_column_as_reduction,

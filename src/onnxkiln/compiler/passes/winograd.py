@@ -84,9 +84,7 @@ def conv_by_winograd(match: Match[Conv], x: Tensor, w: Tensor) -> Tensor | None:
 
     w = tn.transpose(tn.reshape(w, [features, channels, height, width]), [2, 3, 1, 0])
     plain = _in_panels(tn.reshape(w, [height * width, channels, features]), match.target).value
-    tracer, evaluation = trace.current(), _AtPoints((height, width))
-    assert tracer is not None
-    at_points = tracer.lazy(evaluation, [plain], *evaluation.infer(plain))
+    at_points = trace.lazily(_AtPoints((height, width)), plain)
 
     prim = Winograd((height, width), features, match.target.lanes(FLOAT32), match.target.l2_bytes)
     y = Tensor(trace.apply(prim, x.value, at_points, plain, tn.constant(importance, FLOAT32).value))

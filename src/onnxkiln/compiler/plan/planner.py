@@ -11,7 +11,7 @@ from functools import partial
 
 from onnxkiln import dims
 from onnxkiln.compiler.buffers import Buffer, BufferView, Kind
-from onnxkiln.compiler.indices import stride
+from onnxkiln.compiler.indices import generic_index, stride
 from onnxkiln.compiler.kernels import Pointer
 from onnxkiln.compiler.passes.contraction import Contract
 from onnxkiln.compiler.passes.layout import Layouts
@@ -294,8 +294,10 @@ def _is_walkable(product: Node, view: BufferView) -> bool:
     prim, a = product.prim, product.inputs[0]
     assert isinstance(prim, Contract)
     strides = [stride(view.address(prim.index), k) for k in prim.depths]
-    if a.dtype != product.outputs[0].dtype:
-        return None not in strides and view.is_dense(a.shape)
+    if {x.dtype for x in product.inputs} != {product.outputs[0].dtype}:  # it reads runs of the last axis
+        index = generic_index(a.shape)
+        last = dims.lone_atom(index[-1])
+        return None not in strides and isinstance(last, Symbol) and stride(view.address(index), last) == 1
     return None not in strides and (strides[-1] == 1 or dims.le(prim.depths[-1].extent, 4) == 1)
 
 

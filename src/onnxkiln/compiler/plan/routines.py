@@ -7,6 +7,7 @@ from onnxkiln import dims
 from onnxkiln.base.dtypes import INT64, UINT64, suffix
 from onnxkiln.compiler.buffers import Buffer
 from onnxkiln.compiler.kernels import Pointer
+from onnxkiln.compiler.passes.blocks import Records
 from onnxkiln.compiler.passes.winograd import Winograd
 from onnxkiln.compiler.plan import numerics, trees, winograd
 from onnxkiln.compiler.program import THREADS, Draw, Fetch, Routine, Step, Verify
@@ -99,6 +100,13 @@ def _suppress(prim: Suppress, call: Operands) -> list[Step]:
     return [Routine(f"kiln_suppress_{suffix(scores.dtype)}", "kiln_suppress.h", args, tasks, 4 * scores.size)]
 
 
+def _records(prim: Records, call: Operands) -> list[Step]:
+    codes = call.node.inputs[0]
+    args = (call.output, *call.inputs, codes.shape[-1] // prim.length, prim.block // prim.length)
+    rows = dims.product(codes.shape[:-1])
+    return [Routine(f"kiln_records_of{prim.length}", "kiln_narrow.h", args, rows, codes.size // 4)]
+
+
 def _trees(prim: Trees, call: Operands) -> list[Step]:
     (x,) = call.node.inputs
     packed, rows = trees.pack(prim, x.dtype), x.shape[0]
@@ -120,6 +128,7 @@ ROUTINES: dict[type[Prim], Callable[..., list[Step]]] = {
     Entropy: lambda _, call: [Draw(call.output)],
     RunNumber: lambda _, call: [Draw(call.output, seeded=True)],
     Trees: _trees,
+    Records: _records,
     Winograd: winograd.winograd,
     Fourier: numerics.fourier,
     Determinant: numerics.determinant,

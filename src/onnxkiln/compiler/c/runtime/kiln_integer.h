@@ -36,6 +36,21 @@ KILN_INLINE kiln_vi32 kiln_saturate_lanes(kiln_vf32 x) {
   return __builtin_convertvector(inside, kiln_vi32) | ((kiln_vi32)(x >= 0x1p31f) & 127);
 }
 
+/* Adding 1.5 * 2^23 rounds, and leaves the integer in the low bits. NaN gives the lowest code. */
+KILN_INLINE kiln_vi32 kiln_quantize_lanes(kiln_vf32 steps, kiln_vi32 zero, int32_t lowest, int32_t highest) {
+  const kiln_vf32 low = __builtin_convertvector(lowest - zero, kiln_vf32);
+  const kiln_vf32 high = __builtin_convertvector(highest - zero, kiln_vf32);
+  steps = kiln_where_vf32(steps > low, steps, low);
+  return (kiln_vi32)(kiln_where_vf32(steps < high, steps, high) + 0x1.8p23f) + (zero - 0x4B400000);
+}
+
+KILN_INLINE int32_t kiln_quantize(float steps, int32_t zero, int32_t lowest, int32_t highest) {
+  const float low = (float)(lowest - zero), high = (float)(highest - zero);
+  return (int32_t)rintf(steps > low ? steps < high ? steps : high : low) + zero;
+}
+
+KILN_INLINE kiln_vi32 kiln_where_lanes(kiln_vi32 mask, kiln_vi32 a, kiln_vi32 b) { return (mask & a) | (~mask & b); }
+
 /* In matrix products a lane holds a group: two int16s, or four bytes. Their products go to its sum. */
 KILN_INLINE kiln_vu32 kiln_splat_group(const void *p) {
   uint32_t group;
@@ -57,6 +72,12 @@ KILN_INLINE kiln_vu32 kiln_splat_group(const void *p) {
 #endif
 
 typedef short kiln_halves __attribute__((vector_size(KILN_VECTOR_BYTES)));
+
+/* Weights stay bytes in memory, even where the products are of int16s. */
+KILN_INLINE kiln_vu32 kiln_load_byte_pairs(const int8_t *p) {
+  typedef int8_t pairs __attribute__((vector_size(KILN_VECTOR_BYTES / 2), aligned(1), may_alias));
+  return (kiln_vu32)__builtin_convertvector(*(const pairs *)p, kiln_halves);
+}
 
 KILN_INLINE kiln_vu32 kiln_fma_i16_groups(kiln_vu32 a, kiln_vu32 b, kiln_vu32 sum) {
 #if defined(KILN_VNNI)
