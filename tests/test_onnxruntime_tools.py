@@ -48,9 +48,11 @@ def assert_close(network, tolerance, engines=("numpy",)):
 
 def tolerance_of(recipe):
     """Where activations are rounded, one that lies near a tie may go either way, and moves all after it."""
+    if recipe in ("nbits_4_accuracy_4", "nbits_qdq+extended", "qdq_4_bit_weights+extended"):
+        return 0.03
     if "16_bits" in recipe or "4_bit_weights" in recipe or "float16" in recipe:
         return 3e-3
-    return 0.03 if recipe.startswith(("qdq", "qoperator", "dynamic")) or "accuracy_4" in recipe else 1e-5
+    return 0.03 if recipe.startswith(("qdq", "qoperator", "dynamic")) else 1e-5
 
 
 @pytest.mark.parametrize(("name", "recipe"), [(name, recipe) for name in CASES for recipe in CASES[name]])

@@ -45,16 +45,13 @@ def as_reduction(match: Match[Conv], x: Tensor, w: Tensor) -> Tensor | None:
     taps = dims.bounds(dims.product(w.shape[2:]))[1]
     if w.dtype != INT32 or magnitude(x.value) * magnitude(w.value) * taps > _LARGEST_EXACT:
         return _channels_first(conv, _sums(conv, x, w))
-    import os
-
-    if os.environ.get("DWB") and (found := centred_bytes(x)) is not None and found[1].size == 1:
+    w = tn.cast(w, FLOAT32)
+    if (found := centred_bytes(x)) is not None and found[1].size == 1:
         codes, zero = found
-        w = tn.cast(w, FLOAT32)
-        total = tn.reshape(tn.reduce_sum(w, range(1, w.rank)), [conv.groups, w.shape[0] // conv.groups])
-        sums = _sums(conv, codes, w) - tn.cast(zero, FLOAT32) * total
+        totals = tn.reshape(tn.reduce_sum(w, range(1, w.rank)), [conv.groups, w.shape[0] // conv.groups])
+        sums = _sums(conv, codes, w) - tn.cast(zero, FLOAT32) * totals
     else:
-        leaf, move = beneath_moves(x)
-        sums = _sums(conv, move(tn.cast(leaf, FLOAT32), 0), tn.cast(w, FLOAT32))
+        sums = _sums(conv, x, w)
     return apply(Whole(INT32), _channels_first(conv, sums))
 
 

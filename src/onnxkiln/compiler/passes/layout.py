@@ -66,6 +66,8 @@ class Layouts:
                 return self._of(node.inputs[0])
             case Reduce(_, axes):
                 return tuple(step for axis, step in enumerate(self._of(node.inputs[0])) if axis not in axes)
+            case Gather() if len(node.inputs[0].shape) == 1:
+                return self._of(node.inputs[1])
             case Gather(_, axis) if len(node.inputs) == 2:
                 steps, count = self._of(node.inputs[0]), len(node.inputs[1].shape)
                 return steps[:axis] + (steps[axis],) * count + steps[axis + 1 :]

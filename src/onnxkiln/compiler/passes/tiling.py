@@ -20,6 +20,7 @@ from onnxkiln.compiler.passes.parts import Narrowed, Part, Span, Tiled
 from onnxkiln.compiler.passes.rebuilding import rebuild
 from onnxkiln.compiler.target import Target
 from onnxkiln.dims import Size, Symbol
+from onnxkiln.ir.elementwise import Map
 from onnxkiln.ir.graph import Node, Region, Value
 from onnxkiln.ir.indexing import Slice, View, Windows
 
@@ -103,6 +104,10 @@ class _TileGroup:
             return value
 
         def sliced(reader: Node, x: Value, part: Part) -> Value:
+            if (source := x.node) and _widens_codes(source):  # or all its floats would be stored first
+                codes, *numbers = source.inputs
+                prim = Map("dequantize", parts.shape_of(part, x.shape))
+                return add(source, Narrowed(prim, [], part), [sliced(reader, codes, part), *numbers], x)
             view = Slice(parts.shape_of(part, x.shape), parts.corner_of(part, x.shape), (1,) * len(x.shape))
             return add(reader, Narrowed(view, [], part), [x], x) if part else x
 
@@ -195,6 +200,11 @@ class _Finder:
         ):
             return None
         return narrowed
+
+
+def _widens_codes(node: Node) -> bool:
+    is_dequantize = isinstance(node.prim, Map) and node.prim.op == "dequantize"
+    return is_dequantize and all(x.shape == () for x in node.inputs[1:])
 
 
 def _has_weights(node: Node) -> bool:

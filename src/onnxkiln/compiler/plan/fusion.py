@@ -129,6 +129,8 @@ class Fusion:
                 return False
             if typical(dims.product(loop.extent for loop, _ in first.loops)) > typical(value.size):
                 return False
+            if _is_index_of_a_table(node, first):
+                return False
             if isinstance(node.prim, Reduce) and (first.group.product or self._spoils_vectors(node, first)):
                 return False
         for use in uses:
@@ -186,6 +188,12 @@ class Fusion:
             )
         else:
             self._placement.locate(value)
+
+
+def _is_index_of_a_table(node: Node, use: _Use) -> bool:
+    """Codes are made in vectors and looked up one at a time, so those are better two kernels."""
+    makes_codes = isinstance(node.prim, Map) and node.prim.op == "quantize"
+    return makes_codes and any(isinstance(reader.prim, Gather) for reader in use.path)
 
 
 def _same_axes(operand: Node, node: Node) -> bool:
