@@ -59,9 +59,6 @@ def by_exact_onnxruntime(proto, feeds):
     proto, nodes = copy.deepcopy(proto), []
     signed = {t.name for t in proto.graph.initializer if t.data_type == TensorProto.INT8}
     for each in map(copy.deepcopy, proto.graph.node):
-        given = {attribute.name: attribute for attribute in each.attribute}
-        if "accuracy_level" in given and "bits" in given and given["bits"].i != 4:
-            given["accuracy_level"].i = 0  # or it may round the activations
         if each.op_type in _BYTE_OPERANDS:
             nodes += _in_unsigned_bytes(each, signed)
         else:

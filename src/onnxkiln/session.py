@@ -221,14 +221,10 @@ class InferenceSession(SessionBase):
     def explain(self) -> str:
         """Which engine runs the model, and each node that is an exception, with the reason.
 
+        For a quantised model, also the bytes of its weights and the nodes that run in integers.
         Where compiling has to wait for the inputs, the first run may add to the list.
         """
-        if self._engine == "numpy":
-            return "numpy: every node is interpreted"
-        notes = self._native.notes
-        if not notes:
-            return "native: every node runs as compiled C"
-        return "\n".join(["native, except for:", *(f"  {node}: {note.text}" for node, note in notes.items())])
+        return "numpy: every node is interpreted" if self._engine == "numpy" else self._native.explain()
 
 
 def source_of(session: InferenceSession) -> Source:

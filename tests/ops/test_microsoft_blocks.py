@@ -34,7 +34,7 @@ def test_nbits_takes_each_kind_of_zero_point_and_a_partial_block(bits):
     b, scales = codes(N, BLOCKS, 2 * bits), normal(N, BLOCKS) / 2**bits
     packed, attributes = codes(N, -(-BLOCKS * bits // 8)), SIZES | {"bits": bits}
     forms = [
-        ([b, scales], attributes | {"accuracy_level": 4}),
+        ([b, scales], attributes | {"accuracy_level": 4 if bits > 2 else 3}),
         ([b, scales, packed, None, normal(N)], attributes),
         ([b, scales.ravel(), packed.ravel()], attributes),
     ]

@@ -87,6 +87,7 @@ class Routine:
 
     function: str
     header: str
+    """Its file, after any that this needs, with spaces between."""
     args: tuple[Pointer | Size, ...]
     tasks: Size = 1
     cycles: Size = 0

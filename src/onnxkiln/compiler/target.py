@@ -51,6 +51,7 @@ AVX512 = Target(64, 32, 4, 1 << 20)
 AVX2 = Target(32, 16, 2, 1 << 19)
 NEON = Target(16, 32, 4, 1 << 19)
 BASELINE = Target(16, 16, 2, 1 << 19)
+AVX2_VNNI = replace(AVX2, byte_sums=UINT8)
 AVX512_VNNI = replace(AVX512, byte_sums=UINT8)
 NEON_DOT = replace(NEON, byte_sums=INT8)
 
@@ -66,4 +67,8 @@ def _family() -> Target:
         return NEON_DOT if "ASIMDDP" in features else NEON
     if "AVX512_CLX" in features:
         return AVX512_VNNI
-    return AVX512 if "AVX512_SKX" in features else AVX2 if "AVX2" in features else BASELINE
+    if "AVX512_SKX" in features:
+        return AVX512
+    if "AVX2" in features and "avx_vnni" in cpu.identity().split():
+        return AVX2_VNNI
+    return AVX2 if "AVX2" in features else BASELINE

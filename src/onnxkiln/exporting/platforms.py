@@ -20,6 +20,7 @@ class _Kind(NamedTuple):
 _KINDS = {
     "generic": _Kind(target.BASELINE, None, "baseline"),
     "avx2": _Kind(target.AVX2, "x86_64", "x86_64_v3"),
+    "avx2-vnni": _Kind(target.AVX2_VNNI, "x86_64", "x86_64_v3+avxvnni"),
     "avx512": _Kind(target.AVX512, "x86_64", "x86_64_v4"),
     "avx512-vnni": _Kind(target.AVX512_VNNI, "x86_64", "x86_64_v4+avx512vnni"),
     "neon": _Kind(target.NEON, "aarch64", "baseline"),

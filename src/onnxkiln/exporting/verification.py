@@ -8,16 +8,21 @@ from typing import Any, Self
 import numpy as np
 
 from onnxkiln.base import dtypes, feeds, samples
-from onnxkiln.base.differences import TOLERANCE, check_tolerance, difference
+from onnxkiln.base.differences import TOLERANCE, Difference, check_tolerance, difference
 from onnxkiln.base.dtypes import STRING, Array
 from onnxkiln.errors import InputError, OperandError, VerificationError
 from onnxkiln.exporting.calling import Built
 from onnxkiln.exporting.programs import ExportedPort, Programs
 from onnxkiln.frontend.graph import Graph
+from onnxkiln.ir.scalars import nudged_rounding
 from onnxkiln.runtime.interpreter import Interpreter
 
 _LENGTHS = [(3, 32), (3, 3), (1, 224), (1, 1)]
 """For made-up inputs, the first that the model accepts: the length of a first axis, and of any other."""
+_QUANTISING = ("Quantize", "QLinear", "QGemm", "QAttention", "MatMulNBits")
+_NUDGE = 2.0**-7
+"""A code this near a tie may go either way, and moves all after it. An export may differ by as much."""
+_MOST_NOISE = 0.25
 
 
 @dataclass(frozen=True)
@@ -41,13 +46,16 @@ class Check:
         again = engine(inputs)
         results = Built(name, files, programs)(inputs)
         compared = 0
-        for y, found, wanted, other in zip(programs.outputs, results, expected, again):
+        nudged = [_with_nudge(engine, inputs, sign * _NUDGE) for sign in (1, -1) if _quantises(graph)]
+        for y, found, wanted, other, *near in zip(programs.outputs, results, expected, again, *nudged):
             wanted, other = _as_array(wanted, y), _as_array(other, y)
             if difference(other, wanted).error:
                 warnings.warn(f"the output '{y.name}' is random, so it was not verified", stacklevel=3)
                 continue
             compared += 1
-            if (gap := difference(found, wanted)).error > self.tolerance:
+            noise = max((_gap(_as_array(each, y), wanted).error for each in near), default=0)
+            gap = _gap(found, wanted) if noise else difference(found, wanted)
+            if gap.error > self.tolerance + min(2 * noise, _MOST_NOISE):
                 raise VerificationError(
                     f"the export's output '{y.name}' differs from the NumPy engine's: {gap}"
                 )
@@ -69,6 +77,21 @@ class Check:
                     raise
                 failures.append(error)
         raise InputError(f"cannot make up inputs that the model accepts, so give some. {failures[0]}")
+
+
+def _quantises(graph: Graph) -> bool:
+    return any(word in node.op_type for node in graph.all_nodes() for word in _QUANTISING)
+
+
+def _with_nudge(engine: Interpreter, inputs: list[Any], steps: float) -> list[Any]:
+    with nudged_rounding(steps):
+        return engine(inputs)
+
+
+def _gap(found: Array, wanted: Array) -> Difference:
+    """Codes count as the numbers that they are."""
+    are_codes = found.dtype == wanted.dtype and dtypes.is_integer(found.dtype) and found.dtype.itemsize <= 2
+    return difference(*(x.astype(float) if are_codes else x for x in (found, wanted)))
 
 
 def _outside(table: list[str]) -> str:

@@ -15,9 +15,15 @@ from onnxkiln.ir.indexing import Windows
 from onnxkiln.ir.scalars import LONGEST_PLAIN_SUM, is_long_sum, sum_type
 
 
+def _magnitude(x: Array) -> int:
+    return max(-int(x.min(initial=0)), int(x.max(initial=0)))
+
+
 def _matmul(a: Array, b: Array) -> Array:
     """`a @ b`, with a long depth summed in blocks. BLAS libraries leave much of it to one running total."""
     depth, block = a.shape[-1], 2 * LONGEST_PLAIN_SUM
+    if a.dtype.kind in "iu" and _magnitude(a) * _magnitude(b) * depth < 2**53:  # BLAS has no integers
+        return np.asarray(a.astype(FLOAT64) @ b.astype(FLOAT64)).astype(INT64).astype(a.dtype)
     if not is_long_sum(a.dtype, depth):
         return np.asarray(a @ b)
     parts = (a[..., k : k + block] @ b[..., k : k + block, :] for k in range(0, depth, block))

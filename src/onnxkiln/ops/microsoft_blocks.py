@@ -99,7 +99,7 @@ def matmul_nbits(
         groups = _groups(g_idx, K, blocks, block_size)
         scales, zeros = (tn.gather(x, [groups], 1) if x.rank else x for x in (scales, zeros))
         data, bits, block_size = unpack_codes(data, bits, K), 8, 1
-    if accuracy_level == _IN_BYTES and bits == 4 and a.dtype == FLOAT32 and zeros.dtype == UINT8:
+    if accuracy_level == _IN_BYTES and a.dtype == FLOAT32 and zeros.dtype == UINT8:
         a = rounded_to_bytes(a, block_size)
     weights = dequantize_blocks(data, scales, zeros, bits=bits, block_size=block_size, length=a.shape[-1])
     return biased(tn.matmul(a, tn.transpose(weights, (1, 0))), bias)

@@ -10,6 +10,7 @@ from onnxkiln import dims
 from onnxkiln.base import limits
 from onnxkiln.base.dtypes import Port
 from onnxkiln.base.specs import TensorSpec
+from onnxkiln.compiler import summary
 from onnxkiln.compiler.c.definitions import Call
 from onnxkiln.compiler.c.module import Module
 from onnxkiln.compiler.pipeline import compile_region
@@ -73,15 +74,16 @@ class Builder:
         target = this_machine()
         module = Module(target, timed=self.timed)
         with limits.compiler_depth():
-            module.add("model", compile_region(region, target))
+            module.add("model", program := compile_region(region, target))
         code: Future[bytes] = compiler.submit(compile_model, module.units(usable_cores()), self.audience)
         constants, calls = module.definitions.weights, module.definitions.timed_calls
         weights = self.weights.add(evaluate_for_storing(constants), [int(x.nbytes) for x in constants])
         inputs = tuple(map(_port, names or [""] * len(region.params), region.params))
         outputs = tuple(_port("", y) for y in region.results)
+        narrow = summary.integer_nodes(program), summary.has_narrow_weights(program)
 
         def finish() -> Library:
-            library = Library(code.result(), weights, inputs, outputs)
+            library = Library(code.result(), weights, inputs, outputs, *narrow)
             if self.timed:
                 self.timed_calls[library] = calls
             return library

@@ -43,6 +43,8 @@ class NativeEngine:
     timed: bool = False
     notes: dict[str, Note] = field(default_factory=dict)
     """Those of all its plans so far."""
+    integer_nodes: dict[str, None] = field(default_factory=dict)
+    has_narrow_weights: bool = False
     weights: WeightStore = field(default_factory=WeightStore)
     lock: threading.RLock = field(default_factory=threading.RLock)
 
@@ -61,6 +63,8 @@ class NativeEngine:
                 executable = self._load(key) or self._build(key, graph, plan)
             for each in executable.libraries():
                 each.load()
+                self.integer_nodes |= dict.fromkeys(each.integer_nodes)
+                self.has_narrow_weights |= each.has_narrow_weights
         except (ToolchainError, UnsupportedError) as error:  # no one node is to blame
             if self.strict or isinstance(error, CodeRejected):
                 raise
@@ -69,6 +73,15 @@ class NativeEngine:
             executable = self.builder.build(plan_in_numpy(graph(), error), _input_names(graph()))
         self._adopt(executable.notes)
         return executable
+
+    def explain(self) -> str:
+        lines = ["native, except for:" if self.notes else "native: every node runs as compiled C"]
+        lines += (f"  {node}: {note.text}" for node, note in self.notes.items())
+        if self.integer_nodes or self.has_narrow_weights:
+            lines.append(f"weights: {sum(pack.data.size for pack in self.weights.packs.values()):,} bytes")
+            lines.append("in integers:" if self.integer_nodes else "in integers: no node")
+            lines += (f"  {node}" for node in self.integer_nodes)
+        return "\n".join(lines)
 
     def bind(self, code: library.Library) -> Callable[[Any], Any]:
         return code.bind(self.weights, self.threads, self.memory)

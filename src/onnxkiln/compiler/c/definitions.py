@@ -87,7 +87,7 @@ class Definitions:
 
     def call_for(self, step: Launch | Routine) -> Call:
         if isinstance(step, Routine):
-            self.headers[step.header] = None
+            self.headers.update(dict.fromkeys(step.header.split()))
             return Call(step.function, step.args, Cost(step.tasks, step.cycles, 0), step.origins)
         if step.kernel not in self._kernels:
             function = self._print(step.kernel)

@@ -1,5 +1,6 @@
 """Programs as C source. Each weight has a number, and whoever builds the text defines `KILN_WEIGHT`."""
 
+from onnxkiln.base.dtypes import UINT8
 from onnxkiln.compiler.c.definitions import Definitions
 from onnxkiln.compiler.c.driver import SIGNATURE, Driver
 from onnxkiln.compiler.c.writer import runtime_file
@@ -49,7 +50,7 @@ class Module:
     def _support(self) -> str:
         definitions, target = self.definitions, self.definitions.target
         macros = {"KILN_VECTOR_BYTES": target.vector_bytes}
-        if target.byte_sums is not None:
+        if target.byte_sums == UINT8:
             macros["KILN_FULL_RANGE_BYTES"] = 1
         if definitions.timed:
             macros["KILN_TIMERS"] = len(definitions.timed_calls)

@@ -103,7 +103,8 @@ def product_in_blocks(match: Match[MatMul], a: Tensor, w: Tensor) -> Tensor | No
     bits = next(bits for bits in (2, 4, 8) if most - least < 2**bits)
     form = BlockFormat(bits, length, exact_half(scale_data) or FLOAT32, zero)
 
-    if (records := _records(a, form)) is not None:
+    is_exact = bits < 8 or match.target.byte_sums == UINT8  # elsewhere, whole bytes could saturate
+    if is_exact and (records := _records(a, form)) is not None:
         a, form = records, replace(form, takes_records=True)
     else:
         a = tn.pad(a, [(0, -depth % length)])
@@ -126,9 +127,9 @@ def _range_of(codes: Tensor) -> tuple[int, int]:
 
 
 def _records(a: Tensor, form: BlockFormat) -> Tensor | None:
-    """If the left operand is int8 in blocks too. A byte's product with a wider code could saturate."""
+    """If the left operand is int8 in blocks too."""
     found = Codes.of(a)
-    if found is None or found.codes.dtype != INT8 or form.bits == 8 or a.shape[-1] % form.length != 0:
+    if found is None or found.codes.dtype != INT8 or a.shape[-1] % form.length != 0:
         return None
     *rows, block = found.blocks
     block = int(block or a.shape[-1])

@@ -1,6 +1,7 @@
 """Find the integer codes that a value was made from, through the views and padding in between."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Self, TypeAlias
 
@@ -10,7 +11,7 @@ from onnxkiln.dims import Shape, Size
 from onnxkiln.ir.elementwise import Map
 from onnxkiln.ir.graph import Node, Prim, Value
 from onnxkiln.ir.indexing import Pad, Reshape, Slice, Transpose, View
-from onnxkiln.tensor import Tensor
+from onnxkiln.tensor import Tensor, trace
 from onnxkiln.tensor.core import apply
 
 Moves: TypeAlias = Callable[[Tensor, tn.Operand], Tensor]
@@ -29,6 +30,16 @@ def operands(x: Tensor, kind: type[Prim], op: str | None = None) -> list[Tensor]
     if node is None or not isinstance(node.prim, kind) or getattr(node.prim, "op", None) != op:
         return []
     return list(map(Tensor, node.inputs))
+
+
+@contextmanager
+def on_behalf_of(node: Node) -> Iterator[None]:
+    """What a rule makes meanwhile is part of this node, and not of the one that it matched."""
+    tracer = trace.current()
+    assert tracer is not None
+    matched, tracer.origin = tracer.origin, node.origin
+    yield
+    tracer.origin = matched
 
 
 def number_in(x: Tensor) -> float | None:

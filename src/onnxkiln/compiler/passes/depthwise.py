@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from onnxkiln import dims
 from onnxkiln import tensor as tn
 from onnxkiln.base.dtypes import FLOAT32, INT32
-from onnxkiln.compiler.passes.codes import beneath_moves
 from onnxkiln.compiler.passes.integers import centred_bytes, magnitude
 from onnxkiln.compiler.passes.patterns import Constant, Match, Op, rule
 from onnxkiln.ir.elementwise import Cast, Map

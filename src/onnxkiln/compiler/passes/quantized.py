@@ -11,11 +11,11 @@ from onnxkiln import tensor as tn
 from onnxkiln.base import dtypes
 from onnxkiln.base.dtypes import FLOAT32, INT8, INT32, INT64, UINT8, Array
 from onnxkiln.compiler.expr import COSTLY
-from onnxkiln.compiler.passes.codes import Codes, beneath_moves, number_in, operands, producer
+from onnxkiln.compiler.passes.codes import Codes, beneath_moves, number_in, on_behalf_of, operands, producer
 from onnxkiln.compiler.passes.patterns import Constant, Match, Op, rule
 from onnxkiln.dims import Size
 from onnxkiln.ir.elementwise import Bitcast, Cast, Map, Reduce
-from onnxkiln.ir.graph import Value
+from onnxkiln.ir.graph import Node, Value
 from onnxkiln.ir.indexing import Concat, Gather, Pad, View
 from onnxkiln.ir.kernels import Conv, ConvTranspose, MatMul, Product
 from onnxkiln.tensor import Tensor
@@ -80,8 +80,9 @@ def codes_through_moves(match: Match[Map], x: Tensor, scale: Tensor, zero: Tenso
         codes, *own = found
         is_same = codes.dtype == zero.dtype and [*map(number_in, own)] == [number_in(zero), number_in(scale)]
         return codes if is_same and codes.shape == x.shape else None
-    moved = [Tensor(each) for each in node.inputs]
-    return apply(node.prim, *(tn.quantize(y / scale, zero) if y.dtype == FLOAT32 else y for y in moved))
+    moved = map(Tensor, node.inputs)
+    with on_behalf_of(node):
+        return apply(node.prim, *(tn.quantize(y / scale, zero) if y.dtype == FLOAT32 else y for y in moved))
 
 
 def _is_per_tensor(scale: Tensor, zero: Tensor) -> bool:
@@ -109,11 +110,13 @@ def activation_by_table(match: Match[Map], steps: Tensor, zero: Tensor) -> Tenso
     """A costly function of one byte has only 256 results."""
     tabulator = _Tabulator()
     values = tabulator.values_of(steps.value, _FARTHEST) if zero.size == 1 else None
-    if values is None or not tabulator.is_worthwhile or (source := tabulator.source) is None:
+    source, costly = tabulator.source, tabulator.costly
+    if values is None or costly is None or source is None or source.shape != match.prim.shape:
         return None
     table = tn.quantize(tn.constant(values), tn.reshape(zero, []))
     indices = tn.cast(tn.bitcast(Tensor(source), UINT8), INT64)
-    return apply(Gather(source.shape, 0), table, indices) if source.shape == match.prim.shape else None
+    with on_behalf_of(costly):
+        return apply(Gather(source.shape, 0), table, indices)
 
 
 class _Tabulator:
@@ -121,7 +124,8 @@ class _Tabulator:
 
     def __init__(self) -> None:
         self.source: Value | None = None
-        self.is_worthwhile = False
+        self.costly: Node | None = None
+        """What makes a table worth having."""
         self._done: dict[Value, Array | None] = {}
 
     def values_of(self, value: Value, reach: int) -> Array | None:
@@ -135,14 +139,15 @@ class _Tabulator:
             return x.numpy().reshape(()) if value.size == 1 else None
         match operands(x, Gather):
             case [table, indices] if table.value.is_constant and table.shape == (256,):
-                self.is_worthwhile, at = True, self.values_of(indices.value, reach - 1)
+                self.costly, at = node, self.values_of(indices.value, reach - 1)
                 return None if at is None else table.numpy()[at]
         if value.dtype in BYTES and not operands(x, Bitcast):
             self.source = self.source or value
             return np.arange(256, dtype=UINT8).view(value.dtype) if self.source is value else None
         if node is None or not isinstance(node.prim, Map | Cast | Bitcast):
             return None
-        self.is_worthwhile |= isinstance(node.prim, Map) and node.prim.op in COSTLY
+        if isinstance(node.prim, Map) and node.prim.op in COSTLY:
+            self.costly = node
         found = [array for each in node.inputs if (array := self.values_of(each, reach - 1)) is not None]
         with np.errstate(all="ignore"):
             return (
@@ -183,7 +188,8 @@ def _divided(x: Tensor, divisor: Tensor) -> Tensor:
             sums, factor = operands(y, Map, "mul")
             return (sums + steps) * (factor / divisor)
         case "add" | "sub" | "min" | "max", [a, b] if node and all(map(_has_a_scale, (a, b))):
-            return apply(node.prim, _divided(a, divisor), _divided(b, divisor))
+            with on_behalf_of(node):
+                return apply(node.prim, _divided(a, divisor), _divided(b, divisor))
     return x * (1 / divisor)
 
 

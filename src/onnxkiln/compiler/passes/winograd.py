@@ -5,7 +5,6 @@ proportion to all the terms of its tile, and not just to its own. So this is onl
 inputs roughly alike, and `kiln_winograd.h` sums directly any tile whose inputs are not of like size.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -13,7 +12,9 @@ import numpy as np
 
 from onnxkiln import dims
 from onnxkiln import tensor as tn
+from onnxkiln.base import dtypes
 from onnxkiln.base.dtypes import FLOAT32, FLOAT64, Array
+from onnxkiln.compiler.passes.narrow import stored_form
 from onnxkiln.compiler.passes.patterns import Constant, Match, Op, rule
 from onnxkiln.compiler.target import Target
 from onnxkiln.dims import Size
@@ -25,10 +26,8 @@ from onnxkiln.tensor import Tensor, trace
 
 TILE = 4
 """The outputs of a tile, along each axis that has several taps."""
-_POINTS = {3: (0.625, 1.5), 5: (0.5, 1.0, 2.0)}
-"""By the number of taps, as in `kiln_winograd.h`. Their negatives, 0 and infinity are points too."""
 _FEWEST_TILES = 12
-"""With fewer, reading the larger weights would take longer than the multiplications that they save."""
+"""With fewer, taking the weights to the points would cost most of what it saves."""
 _FAINTEST_FILTER = 2.0**-12
 _FAINTEST_TAP = 2.0**-5
 _LEAST_IMPORTANCE = 2.0**-40
@@ -39,8 +38,8 @@ _LEAST_IMPORTANCE = 2.0**-40
 class Winograd(Prim):
     """A convolution of [images, height, width, channels], with at least one tile in an image.
 
-    Its other operands are the weights at the points, [panels, points, channels, width]; the plain weights,
-    [panels, taps, channels, width]; and how much each channel's square weighs in the result.
+    Its other operands are the weights, [panels, taps, channels, width], in float32 or a type of 16 bits, and
+    how much each channel's square weighs in the result.
     """
 
     taps: tuple[int, int]
@@ -51,21 +50,6 @@ class Winograd(Prim):
     def infer(self, *inputs: Value) -> Fact:
         images, *lengths, _ = inputs[0].shape
         return FLOAT32, (images, *(n - k + 1 for n, k in zip(lengths, self.taps)), self.features)
-
-
-@dataclass(frozen=True)
-class _AtPoints(Prim):
-    """From the plain weights to those at the points. It is only ever a constant's recipe."""
-
-    taps: tuple[int, int]
-
-    def infer(self, *inputs: Value) -> Fact:
-        panels, _, *rest = inputs[0].shape
-        return FLOAT32, (panels, math.prod(len(_evaluation(count)) for count in self.taps), *rest)
-
-    def compute(self, *inputs: Array) -> Array:
-        (w,), matrix = inputs, np.kron(*map(_evaluation, self.taps))
-        return np.stack([np.tensordot(matrix, panel, 1).astype(FLOAT32) for panel in w])
 
 
 @rule(Op(Conv, "x", Constant("w")))
@@ -82,12 +66,12 @@ def conv_by_winograd(match: Match[Conv], x: Tensor, w: Tensor) -> Tensor | None:
     outer, inner = x.shape[: -1 - len(long)], x.shape[-1 - len(long) : -1]
     x = tn.reshape(x, [dims.product(outer), *(1, *inner)[-2:], channels])
 
+    w = stored if dtypes.is_half((stored := stored_form(w, match.target)).dtype) else w
     w = tn.transpose(tn.reshape(w, [features, channels, height, width]), [2, 3, 1, 0])
-    plain = _in_panels(tn.reshape(w, [height * width, channels, features]), match.target).value
-    at_points = trace.lazily(_AtPoints((height, width)), plain)
+    w = _in_panels(tn.reshape(w, [height * width, channels, features]), match.target)
 
     prim = Winograd((height, width), features, match.target.lanes(FLOAT32), match.target.l2_bytes)
-    y = Tensor(trace.apply(prim, x.value, at_points, plain, tn.constant(importance, FLOAT32).value))
+    y = Tensor(trace.apply(prim, x.value, w.value, tn.constant(importance, FLOAT32).value))
     y = tn.transpose(tn.reshape(y, [*outer, *y.shape[-1 - len(long) :]]), np.argsort(order).tolist())
     for axis in long:
         y = tn.narrow(y, axis, 0, match.prim.shape[axis])
@@ -116,8 +100,8 @@ def _pays(conv: Conv, w: Tensor, target: Target) -> bool:
     reuse = channels * features / (channels + features)
     if is_short or reuse < {(3, 3): 8, (5,): 24, (3,): 48}.get(long, np.inf):
         return False
-    is_cached = TILE * int(w.value.nbytes) <= target.cached_weight_bytes
-    return is_cached or dims.lt(conv.shape[0] * tiles, _FEWEST_TILES) != 1
+    images = conv.shape[0] if isinstance(conv.shape[0], int) else 1
+    return dims.lt(images * tiles, _FEWEST_TILES) != 1
 
 
 def _importance(w: Array) -> Array | None:
@@ -141,15 +125,6 @@ def _importance(w: Array) -> Array | None:
     if filters < _FAINTEST_FILTER or taps < _FAINTEST_TAP:
         return None
     return np.asarray(np.maximum(importance**2, _LEAST_IMPORTANCE))
-
-
-def _evaluation(taps: int) -> Array:
-    """From taps to their values at the points, each divided by the denominator of Lagrange's polynomial."""
-    if taps == 1:
-        return np.ones((1, 1))
-    points = np.array([0, *(sign * point for point in _POINTS[taps] for sign in (1, -1))])
-    denominators = np.prod(points[:, None] - points + np.eye(len(points)), axis=1, keepdims=True)
-    return np.vstack([np.vander(points, taps, increasing=True) / denominators, np.eye(taps)[-1]])
 
 
 def _in_panels(w: Tensor, target: Target) -> Tensor:

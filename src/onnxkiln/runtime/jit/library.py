@@ -87,6 +87,8 @@ class Library:
     """For each of the numbers that the code gives to `KILN_WEIGHT`."""
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
+    integer_nodes: tuple[str, ...] = ()
+    has_narrow_weights: bool = False
 
     def load(self) -> ctypes.CDLL:
         """With the bridge. The code stays loaded for as long as this object lives."""

@@ -15,6 +15,7 @@ from onnxkiln.frontend.graph import Graph, Node
 from onnxkiln.inference.sizes import sizes
 from onnxkiln.ir.constants import Stored
 from onnxkiln.tools.inspection import costs
+from onnxkiln.tools.inspection.narrowness import narrowness
 from onnxkiln.tools.inspection.placement import Engine, Place, places
 from onnxkiln.tools.inspection.subject import Subject, bodies
 
@@ -41,6 +42,7 @@ class NodeReport(TypedDict):
     outputs: list[ValueReport]
     constant: bool
     engine: Engine
+    in_integers: bool
     note: str | None
     flops: Figure
     scratch_bytes: Figure
@@ -69,6 +71,7 @@ class Report(GraphReport):
     name: str
     opsets: dict[str, int]
     weight_bytes: int
+    compiled_weight_bytes: int | None
     peak_bytes: Figure
     flops: Figure
     seconds: float | None
@@ -81,11 +84,14 @@ def report(subject: Subject) -> Report:
     liveness = costs.Liveness(subject, lengths := costs.assumed_lengths(graph))
     liveness.follow(graph)
     seconds = {} if profile is None else costs.seconds(profile, counts)
-    reporter = _Reporter(subject, places(subject), counts, planned.scratch_bytes, liveness.after, seconds)
+    narrow = narrowness(subject)
+    where = places(subject), narrow.integer_nodes
+    reporter = _Reporter(subject, *where, counts, planned.scratch_bytes, liveness.after, seconds)
     return {
         "name": subject.name,
         "opsets": {domain or "ai.onnx": version for domain, version in graph.opsets.items()},
         "weight_bytes": planned.weight_bytes,
+        "compiled_weight_bytes": narrow.weight_bytes,
         "peak_bytes": _figure(planned.peak_bytes),
         "flops": _figure(planned.flops),
         "seconds": None if profile is None else profile.seconds,
@@ -103,6 +109,7 @@ def report(subject: Subject) -> Report:
 class _Reporter:
     subject: Subject
     places: Mapping[str, Place]
+    integer_nodes: frozenset[str]
     flops: Mapping[str, Size | None]
     scratch: Mapping[str, Size | None]
     live: Mapping[str, int]
@@ -128,6 +135,7 @@ class _Reporter:
             "outputs": [described(self.subject, name) for name in node.outputs if name],
             "constant": node in self.subject.constants,
             "engine": place.engine,
+            "in_integers": node.label in self.integer_nodes,
             "note": place.note,
             "flops": _figure(self.flops[node.label]),
             "scratch_bytes": _figure(self.scratch[node.label]),

@@ -42,9 +42,10 @@ def totals(report: Report) -> list[list[str]]:
         return formula if example is None else f"{formula}; {example:,}{unit} at {lengths}"
 
     engines = Counter(node["engine"] for node, _ in _walk(report))
+    packed = report["compiled_weight_bytes"]
     rows = [
         ["nodes", ", ".join(f"{engines[e]:,} {words}" for e, words in _ENGINES.items() if e in engines)],
-        ["weights", f"{report['weight_bytes']:,} bytes"],
+        ["weights", f"{report['weight_bytes']:,} bytes" + (f"; {packed:,} once compiled" if packed else "")],
         ["FLOPs", total(report["flops"], assumed["flops"], "")],
         ["peak memory", total(report["peak_bytes"], assumed["peak_bytes"], " bytes")],
     ]
@@ -73,7 +74,8 @@ def _rows(graph: GraphReport, indent: str) -> Iterator[list[str]]:
         name = node["name"] or next((y["name"] for y in node["outputs"]), "")
         # Exporters' names differ at their ends.
         name = name if len(name) <= _NAME else "..." + name[3 - _NAME :]
-        costs = [_figure(node["scratch_bytes"]), _figure(node["flops"]), node["engine"]]
+        engine = node["engine"] + ", integers" * node["in_integers"]
+        costs = [_figure(node["scratch_bytes"]), _figure(node["flops"]), engine]
         time = [] if node["seconds"] is None else [f"{node['seconds'] * 1e6:,.1f}"]
         yield [indent + name, node["op_type"], *first, *costs, *time]
         yield from (["", "", *cells] for cells in others)

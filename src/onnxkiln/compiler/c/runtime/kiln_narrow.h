@@ -41,9 +41,9 @@ typedef struct {
   uintptr_t ahead, pace; /* where the next chunk is fetched from meanwhile, and how many bytes at a step */
 } kiln_chunk;
 
-/* Groups of four codes of at most 4 bits, times four int8s. A partial sum takes at most 8 such steps. */
+/* Groups of four codes, times four int8s. With codes of at most 4 bits, 8 such steps add up in 16 bits. */
 KILN_INLINE kiln_vu32 kiln_fma_codes(kiln_vu32 codes, kiln_vu32 x, kiln_vu32 partial) {
-#if defined(KILN_VNNI)
+#if defined(KILN_VNNI) || defined(KILN_FULL_RANGE_BYTES)
   return kiln_fma_u8_groups(codes, x, partial);
 #elif defined(KILN_PAIRS)
   typedef char bytes __attribute__((vector_size(KILN_VECTOR_BYTES)));
@@ -58,7 +58,7 @@ KILN_INLINE kiln_vu32 kiln_fma_codes(kiln_vu32 codes, kiln_vu32 x, kiln_vu32 par
 /* Add one record's products to a sum. `tail` has the record's scale and the sum of its codes. */
 KILN_INLINE kiln_vf32 kiln_add_record(kiln_vf32 sum, kiln_vu32 partial, const int8_t *tail, kiln_vf32 zero,
                                       kiln_vf32 scale) {
-#if defined(KILN_PAIRS) && !defined(KILN_VNNI)
+#if defined(KILN_PAIRS) && !defined(KILN_VNNI) && !defined(KILN_FULL_RANGE_BYTES)
   partial = (kiln_vu32)KILN_PAIRS(pmaddwd)((kiln_halves)partial, (kiln_halves)kiln_splat_vu32(0x10001));
 #endif
   const kiln_vf32 products = __builtin_convertvector((kiln_vi32)partial, kiln_vf32);

@@ -7,7 +7,7 @@ enum {
   KILN_WINOGRAD_LANES = KILN_VECTOR_BYTES / 4,
   KILN_WINOGRAD_ROWS = 6,
   KILN_WINOGRAD_SPREAD = 256, /* between the largest and the smallest sum of squares in a tile that passes */
-  KILN_WINOGRAD_TILES = 64    /* more than a block has */
+  KILN_WINOGRAD_TILES = 72    /* the most in a block */
 };
 
 #define KILN_FOR(i, count) KILN_UNROLL(8) for (int i = 0; i < (count); i++)
@@ -46,6 +46,26 @@ KILN_INLINE void kiln_to_points(kiln_vf32 *x, int taps) {
     x[1 + 2 * pair] = kiln_add_scaled(e[2], p, e[1]), x[2 + 2 * pair] = kiln_add_scaled(e[2], -p, e[1]);
     if (pair == 0) x[0] = kiln_add_scaled(e[2], -p * p, e[0]), x[span - 1] = kiln_add_scaled(e[3], -p * p, e[1]);
   }
+}
+
+/* In place, the taps' values at the points. Each is divided by the denominator of Lagrange's polynomial. */
+KILN_INLINE void kiln_taps_to_points(kiln_vf32 *w, int taps) {
+  if (taps == 1) return;
+  const int pairs = (taps + 1) / 2;
+  float at_zero = 1;
+  kiln_vf32 in[5];
+  KILN_FOR(i, taps) in[i] = w[i];
+  KILN_FOR(pair, pairs) {
+    const float p = kiln_point(taps, pair);
+    float denominator = 2 * p * p;
+    KILN_FOR(other, pairs) if (other != pair) denominator *= p * p - kiln_point(taps, other) * kiln_point(taps, other);
+    kiln_vf32 even = kiln_add_scaled(in[taps - 3], p * p, in[taps - 1]), odd = in[taps - 2];
+    if (taps == 5) even = kiln_add_scaled(in[0], p * p, even), odd = kiln_add_scaled(in[1], p * p, odd);
+    even *= 1 / denominator, at_zero *= -p * p;
+    w[1 + 2 * pair] = kiln_add_scaled(even, p / denominator, odd);
+    w[2 + 2 * pair] = kiln_add_scaled(even, -p / denominator, odd);
+  }
+  w[0] = in[0] * (1 / at_zero), w[taps + 2] = in[taps - 1];
 }
 
 /* In place. Output i is the sum of each point's value times the point to the power i. */
@@ -99,6 +119,31 @@ KILN_INLINE void kiln_transform_tile(float *points, int64_t pitch, const float *
     KILN_FOR(j, columns) {
       kiln_to_points(tile[j], form.high);
       KILN_FOR(i, rows) kiln_store_vf32(points + (i * columns + j) * pitch + c, tile[j][i]);
+    }
+  }
+}
+
+/* The weights are float32, float16 or bfloat16: of kind 0, 1 or 2. */
+KILN_INLINE kiln_vf32 kiln_load_weights(const void *w, int64_t at, int64_t kind) {
+  const uint16_t *const halves = (const uint16_t *)w + at;
+  if (kind == 0) return kiln_load_vf32((const float *)w + at);
+  return kind == 1 ? kiln_expand_float16(halves) : kiln_expand_bfloat16(halves);
+}
+
+/* From [taps, count] to [points, pitch]. This is done in each run, so that the weights take no more memory. */
+KILN_INLINE void kiln_transform_panel(float *points, int64_t pitch, const void *w, int64_t count, int64_t kind,
+                                      kiln_winograd_form form) {
+  const int rows = kiln_tile_span(form.high), columns = kiln_tile_span(form.wide);
+  for (int64_t at = 0; at < count; at += KILN_WINOGRAD_LANES) {
+    kiln_vf32 filter[5][6], row[8];
+    KILN_FOR(j, form.wide) {
+      KILN_FOR(i, form.high) filter[j][i] = kiln_load_weights(w, (i * form.wide + j) * count + at, kind);
+      kiln_taps_to_points(filter[j], form.high);
+    }
+    KILN_UNROLL(1) for (int i = 0; i < rows; i++) {
+      KILN_FOR(j, form.wide) row[j] = filter[j][i];
+      kiln_taps_to_points(row, form.wide);
+      KILN_FOR(j, columns) kiln_store_vf32(points + (i * columns + j) * pitch + at, row[j]);
     }
   }
 }
@@ -157,8 +202,7 @@ KILN_INLINE void kiln_multiply_rows(float *sums, int64_t pitch, const float *a, 
 #define KILN_MULTIPLY(vectors)                                                                                \
   KILN_MULTIPLY_ROWS(2, vectors) KILN_MULTIPLY_ROWS(4, vectors) KILN_MULTIPLY_ROWS(6, vectors)                \
   KILN_INLINE void kiln_multiply_by##vectors(float *sums, int64_t pitch, const float *a, const float *w,      \
-                                             int64_t depth, int64_t count, uintptr_t pace) {                  \
-    uintptr_t ahead = (uintptr_t)(w + depth * vectors * KILN_WINOGRAD_LANES);                                 \
+                                             int64_t depth, int64_t count, uintptr_t ahead, uintptr_t pace) { \
     for (int64_t rows; count > 0; count -= rows, sums += rows * pitch, a += rows * depth) {                   \
       rows = count == 8 ? 4 : kiln_min(count, KILN_WINOGRAD_ROWS);                                            \
       if (rows == 6) kiln_multiply_6_by##vectors(sums, pitch, a, w, depth, ahead, pace);                      \
@@ -172,10 +216,10 @@ KILN_MULTIPLY(2)
 KILN_MULTIPLY(4)
 
 KILN_INLINE void kiln_multiply(float *sums, int64_t pitch, const float *a, const float *w, int64_t depth, int64_t rows,
-                               uintptr_t pace, int vectors) {
-  if (vectors == 1) kiln_multiply_by1(sums, pitch, a, w, depth, rows, pace);
-  else if (vectors == 2) kiln_multiply_by2(sums, pitch, a, w, depth, rows, pace);
-  else kiln_multiply_by4(sums, pitch, a, w, depth, rows, pace);
+                               uintptr_t ahead, uintptr_t pace, int vectors) {
+  if (vectors == 1) kiln_multiply_by1(sums, pitch, a, w, depth, rows, ahead, pace);
+  else if (vectors == 2) kiln_multiply_by2(sums, pitch, a, w, depth, rows, ahead, pace);
+  else kiln_multiply_by4(sums, pitch, a, w, depth, rows, ahead, pace);
 }
 
 KILN_INLINE void kiln_sum_tile(float *y, int64_t y_line, int64_t features, int64_t count, const float *w, int64_t line,
@@ -185,7 +229,7 @@ KILN_INLINE void kiln_sum_tile(float *y, int64_t y_line, int64_t features, int64
     kiln_vf32 sums[4 * 4] = {0}, terms[4 * 4];
     KILN_UNROLL(1) for (int tap = 0; tap < form.high * form.wide; tap++) {
       const float *const a = place->x + (i + tap / form.wide) * line + tap % form.wide * channels;
-      kiln_multiply((float *)terms, width, a, w + tap * channels * width, channels, 4, 0, form.vectors);
+      kiln_multiply((float *)terms, width, a, w + tap * channels * width, channels, 4, (uintptr_t)w, 0, form.vectors);
       for (int v = 0; v < 4 * form.vectors; v++) sums[v] += terms[v];
     }
     for (int j = place->left; j < 4; j++)
@@ -193,21 +237,26 @@ KILN_INLINE void kiln_sum_tile(float *y, int64_t y_line, int64_t features, int64
   }
 }
 
-/* A task is a share of the tiles and of the panels, which it takes a block of tiles at a time. */
+/* A task is a share of the tiles and of the panels, which it takes a block of tiles at a time. Its scratch
+   has room for `kept` panels at the points: all of them, or one. */
 KILN_INLINE void kiln_winograd_task(const kiln_arg *arg, int64_t task, kiln_winograd_form form) {
-  const float *const transformed = arg[2].p, *const plain = arg[3].p, *const importance = arg[4].p;
-  const int64_t tiles = arg[6].i, height = arg[7].i, length = arg[8].i, channels = arg[9].i, features = arg[10].i;
-  const int64_t block = arg[11].i, splits = arg[12].i, shares = arg[13].i / splits;
+  const float *const importance = arg[3].p;
+  const int64_t kind = arg[6].i, tiles = arg[7].i, height = arg[8].i, length = arg[9].i, channels = arg[10].i;
+  const int64_t features = arg[11].i, block = arg[12].i, kept = arg[13].i, splits = arg[14].i, shares = arg[15].i / splits;
   const int tall = kiln_tile_outputs(form.high), width = form.vectors * KILN_WINOGRAD_LANES;
-  const int points = kiln_tile_span(form.high) * kiln_tile_span(form.wide);
+  const int points = kiln_tile_span(form.high) * kiln_tile_span(form.wide), taps = form.high * form.wide;
   const int64_t across = (length + 3) / 4, down = (height + tall - 1) / tall, panels = (features + width - 1) / width;
   const int64_t line = (length + form.wide - 1) * channels, y_line = length * features;
-  const int64_t pitch = block * channels + 16, share = task / splits, split = task % splits;
-  float *const inputs = (float *)arg[5].p + task * points * (pitch + block * width), *const sums = inputs + points * pitch;
+  const int64_t pitch = block * channels + 16, w_pitch = channels * width + 16;
+  const int64_t panel_bytes = taps * channels * width * (kind ? 2 : 4), share = task / splits, split = task % splits;
+  float *const inputs = (float *)arg[4].p + task * arg[5].i, *const sums = inputs + points * pitch;
+  float *const transformed = sums + points * block * width, *const plain = transformed + kept * points * w_pitch;
 
-  for (int64_t next = tiles * share / shares, end = tiles * (share + 1) / shares; next < end;) {
+  const int64_t start = tiles * share / shares, end = tiles * (share + 1) / shares;
+  for (int64_t next = start; next < end;) {
     kiln_tile places[KILN_WINOGRAD_TILES];
-    const int64_t count = kiln_min(block, end - next);
+    const int64_t blocks = (end - next + block - 1) / block, fair = (end - next + blocks - 1) / blocks;
+    const int64_t count = kiln_min(kiln_min(fair + 5 - (fair + 5) % KILN_WINOGRAD_ROWS, block), end - next);
     int64_t even = 0;
     for (kiln_tile *place = places; place < places + count; place++, next++) {
       const int64_t image = next / across / down, i = next / across % down * tall, j = next % across * 4;
@@ -220,19 +269,27 @@ KILN_INLINE void kiln_winograd_task(const kiln_arg *arg, int64_t task, kiln_wino
     }
     for (int point = 0; point < points && even % 2; point++)
       memset(inputs + point * pitch + even * channels, 0, (size_t)channels * sizeof *inputs);
-    even += even % 2;
-    const uintptr_t pace = (uintptr_t)(form.vectors * KILN_VECTOR_BYTES / kiln_max(even / KILN_WINOGRAD_ROWS, 1));
+    const int is_fresh = kept < panels || next == start + count;
+    const int64_t groups = kiln_max(even / KILN_WINOGRAD_ROWS, 1);
 
     for (int64_t panel = panels * split / splits; panel < panels * (split + 1) / splits; panel++) {
-      const int64_t first = panel * width;
-      for (int point = 0; point < points && even; point++) {
-        const float *const w = transformed + (panel * points + point) * channels * width;
-        kiln_multiply(sums + point * width, points * width, inputs + point * pitch, w, channels, even, pace, form.vectors);
+      const char *const stored = (const char *)arg[2].p + panel * panel_bytes;
+      float *const w = transformed + panel % kept * points * w_pitch;
+      if (is_fresh) kiln_transform_panel(w, w_pitch, stored, channels * width, kind, form);
+      for (int64_t at = 0; even < count && at < taps * channels * width; at += KILN_WINOGRAD_LANES)
+        kiln_store_vf32(plain + at, kiln_load_weights(stored, at, kind));
+      for (int point = 0; point < points; point++) {
+        const uintptr_t ahead = is_fresh ? (uintptr_t)stored + (uintptr_t)(panel_bytes + panel_bytes / points * point)
+                                         : (uintptr_t)(w + (point + 1) * w_pitch);
+        const int64_t pace = (is_fresh ? panel_bytes / points / channels : width * 4) / groups + 1;
+        kiln_multiply(sums + point * width, points * width, inputs + point * pitch, w + point * w_pitch, channels,
+                      even + even % 2, ahead, (uintptr_t)pace, form.vectors);
       }
-      const float *own = sums, *const w = plain + panel * form.high * form.wide * channels * width;
+      const int64_t first = panel * width;
+      const float *own = sums;
       for (const kiln_tile *place = places; place < places + count; place++) {
         if (place->is_direct) {
-          kiln_sum_tile(place->y + first, y_line, features, features - first, w, line, channels, place, form);
+          kiln_sum_tile(place->y + first, y_line, features, features - first, plain, line, channels, place, form);
         } else {
           kiln_finish_tile(place->y + first, y_line, features, features - first, own, place, form);
           own += points * width;

@@ -48,7 +48,7 @@ function summary(choose) {
 
 function details(node, choose, toggle) {
   const costs = [
-    ["runs", node.note ? `${node.engine}: ${node.note}` : node.engine],
+    ["runs", node.note ? `${node.engine}: ${node.note}` : node.engine + (node.in_integers ? ", in integers" : "")],
     ["FLOPs", count(node.flops)],
     ["scratch", bytes(node.scratch_bytes)],
     ["live after", bytes(node.live_bytes)],
