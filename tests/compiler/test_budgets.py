@@ -34,7 +34,7 @@ BUDGETS = {
     "loop_if": Budget(5, 6, 2, 4_096),
     "lstm": Budget(8, 9, 3, 221_184),
     "mlp": Budget(5, 5, 0, 6_208),
-    "resnet50": Budget(50, 93, 37, 71_108_608),
+    "resnet50": Budget(49, 93, 37, 71_174_144),
     "set_transformer": Budget(19, 43, 6, 445_568),
     "unet": Budget(34, 36, 21, 5_146_368),
 }

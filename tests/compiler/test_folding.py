@@ -9,9 +9,9 @@ from onnxkiln.base import limits
 from onnxkiln.ir import constants
 from onnxkiln.ir.elementwise import Cast
 
-X, W = {"x": normal(3, 40)}, normal(40, 48, dtype=np.float16)
+X, W = {"x": normal(40, 48)}, normal(40, 48, dtype=np.float16)
 WIDENED = model(
-    [node("Cast", "w", "wide", to=TensorProto.FLOAT), node("MatMul", "x wide")], X, constants={"w": W}
+    [node("Cast", "w", "wide", to=TensorProto.FLOAT), node("Mul", "x wide")], X, constants={"w": W}
 )
 
 
@@ -25,7 +25,7 @@ def test_what_the_budget_cannot_pay_for_is_computed_in_each_run(monkeypatch):
     monkeypatch.setattr(limits, "MOST_FOLDED_GROWTH", -3 * W.nbytes)
     text = printed("fold", WIDENED)
     assert "lazy" not in text and "%1: float[40, 48] = Cast(@0)" in text
-    check(WIDENED, X, [X["x"] @ W.astype(np.float32)], atol=1e-4)
+    check(WIDENED, X, [X["x"] * W.astype(np.float32)], atol=1e-4)
 
 
 def test_what_weights_share_is_computed_once(monkeypatch):

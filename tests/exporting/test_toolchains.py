@@ -14,7 +14,8 @@ from onnxkiln.runtime.jit import toolchain
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 FEEDS = {"x": normal(3, 16, 13, 14), "q": np.random.default_rng(0).integers(0, 256, (7, 24)).astype(np.uint8)}
-OUTPUTS = "image attended top order sums looped where votes products"
+OUTPUTS = "image attended top order sums looped where votes products halved fine coarse codes"
+NBITS = {"domain": "com.microsoft", "K": 48, "N": 40, "bits": 4, "block_size": 16}
 ARM = ["-static", "-march=armv8.2-a+dotprod"]
 
 
@@ -54,13 +55,25 @@ def everything():
         node("NonZero", "whole", "where"),
         node("TreeEnsembleRegressor", "rows", "votes", domain=ML, n_targets=1, **tree),
         node("MatMulInteger", "q bytes", "products"),
+        node("Cast", "q", "floats", to=1),
+        node("Concat", "floats floats", "long", axis=1),
+        node("Cast", "halves", "widened", to=1),
+        node("MatMul", "long widened", "halved"),
+        node("MatMulNBits", "long nibbles scales", "fine", **NBITS),
+        node("MatMulNBits", "long nibbles scales", "coarse", accuracy_level=4, **NBITS),
+        node("QuantizeLinear", "x step", "codes"),
     ]
     constants = {"taps": normal(16, 16, 3, 3) * 0.1, "own": normal(16, 1, 3, 3), "up": normal(16, 5, 3, 3)}
     constants |= {"k": ints(3), "axis": np.int64(1), "trips": np.int64(3)}
+    constants |= {"halves": normal(48, 40, dtype=np.float16) / 512, "scales": normal(40, 3) / 2048}
+    constants |= {"nibbles": normal(40, 3, 2).view(np.uint8), "step": np.float32(1 / 64)}
     constants["bytes"] = np.random.default_rng(1).choice([-128, 127], (24, 19)).astype(np.int8)
     proto = model(nodes, FEEDS, OUTPUTS, constants, shapes={"x": ["n", 16, 13, 14]})
-    *expected, _ = by_onnxruntime(proto, FEEDS)  # its bytes may saturate
-    return proto, [*expected, FEEDS["q"].astype(np.int32) @ constants["bytes"]]
+    expected = by_onnxruntime(proto, FEEDS)
+    expected[OUTPUTS.split().index("products")] = (
+        FEEDS["q"].astype(np.int32) @ constants["bytes"]
+    )  # it saturates
+    return proto, expected
 
 
 def assert_right(built, **options):

@@ -10,7 +10,7 @@ enum {
   KILN_WINOGRAD_TILES = 72    /* the most in a block */
 };
 
-#define KILN_FOR(i, count) KILN_UNROLL(8) for (int i = 0; i < (count); i++)
+#define KILN_FOR(i, count) KILN_UNROLL(8) for (int i = 0, i##_end = (count); i < i##_end; i++)
 
 /* The constants of one variant. All that takes them is inlined, so that they fold. */
 typedef struct {
@@ -72,7 +72,8 @@ KILN_INLINE void kiln_taps_to_points(kiln_vf32 *w, int taps) {
 KILN_INLINE void kiln_from_points(kiln_vf32 *x, int taps) {
   if (taps == 1) return;
   kiln_vf32 y[4] = {x[0], {0}, {0}, x[taps + 2]};
-  KILN_FOR(pair, (taps + 1) / 2) {
+  const int pairs = (taps + 1) / 2;
+  KILN_FOR(pair, pairs) {
     const float p = kiln_point(taps, pair);
     const kiln_vf32 even = x[1 + 2 * pair] + x[2 + 2 * pair], odd = x[1 + 2 * pair] - x[2 + 2 * pair];
     y[0] += even, y[3] = kiln_add_scaled(y[3], p * p * p, odd);
