@@ -82,11 +82,14 @@ depends on the other rows. With `sequence_lens` it can round differently from on
 REFUSED = {
     "Attention": "`do_rotary`, `rotary_embedding_dim`, `past_present_share_buffer`, `past_sequence_length`",
     "FusedGemm": "integers",
+    "GroupQueryAttention": "a quantised cache, `sliding_window_cache`, `query_seqlens`, `qk_output`,"
+    " `q_norm_weight`, `k_norm_weight`; another number of new keys than of queries",
     "MatMulIntegerToFloat": "more than one `a_zero_point`",
     "MatMulNBits": "`weight_prepacked`",
     "MultiHeadAttention": "`past_sequence_length`, `cache_indirection`; `unidirectional` with several"
     " queries and another number of new keys",
     "QAttention": "`do_rotary`, `past_present_share_buffer`",
+    "RotaryEmbedding": "`is_packed_batching`, a `scale` other than 1",
 }
 
 

@@ -12,6 +12,9 @@ from onnxkiln.errors import ModelError, OperandError
 from onnxkiln.ops.activations import softmax
 from onnxkiln.ops.registry import Body, choice, op, type_choice
 from onnxkiln.tensor import Tensor
+from onnxkiln.tensor.attention import Band, banded, capped, grouped_product, raw_scores, weights_of
+
+_UNTURNABLE = "cannot rotate {} elements, in pairs, of a head of {}"
 
 
 def split_heads(x: Tensor, heads: int | None, attribute: str) -> Tensor:
@@ -22,11 +25,6 @@ def split_heads(x: Tensor, heads: int | None, attribute: str) -> Tensor:
         raise OperandError(f"expected [batch, length, heads * width], found shape {list(x.shape)}")
     tn.require(dims.eq(x.shape[2] % heads, 0), "cannot split shape {} into {} heads", x.shape, heads)
     return tn.reshape(x, [*x.shape[:2], heads, x.shape[2] // heads])
-
-
-def scaled(q: Tensor, scale: float | None) -> Tensor:
-    """By default, divided by the root of the heads' width."""
-    return q * (1 / tn.sqrt(tn.scalar(q.shape[-1], q.dtype)) if scale is None else scale)
 
 
 def _heads_first(x: Tensor, heads: int | None, attribute: str) -> Tensor:
@@ -57,31 +55,10 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor) -> None:
     tn.require(fits, message, q.shape, k.shape, v.shape)
 
 
-def _grouped_product(a: Tensor, b: Tensor) -> Tensor:
-    """A product per head. Heads of `a` that share one of `b` are grouped, so `b` is not repeated."""
-    (batch, heads, rows, depth), shared = a.shape, b.shape[1]
-    groups = tn.reshape(a, [batch, shared, heads // shared, rows, depth])
-    product = tn.matmul(groups, tn.reshape(tn.cast_lazily(b, a.dtype), [batch, shared, 1, *b.shape[2:]]))
-    return tn.reshape(product, [batch, heads, rows, b.shape[3]])
-
-
-def _scores(q: Tensor, k: Tensor, scale: float | None) -> Tensor:
-    return _grouped_product(scaled(tn.widen(q), scale), tn.move_axis(k, 2, 3))
-
-
 def _softmax_type(code: int | None, scores: Tensor) -> DType:
     if code is None:
         return scores.dtype
     return type_choice("softmax_precision", code, "float", "float16", "bfloat16", "double")
-
-
-def _weights(scores: Tensor) -> Tensor:
-    """Softmax, except that a row in which every key is masked gives zeros."""
-    wide = tn.widen(scores)
-    peak = tn.maximum(tn.reduce_max(wide, -1, keepdims=True), dtypes.limits(wide.dtype)[0])
-    powers = tn.exp(wide - peak)
-    # Any other row has a term exp(0).
-    return tn.cast_lazily(powers / tn.maximum(tn.reduce_sum(powers, -1, keepdims=True), 1), scores.dtype)
 
 
 def _masked(scores: Tensor, mask: Tensor) -> Tensor:
@@ -99,26 +76,14 @@ def _masked(scores: Tensor, mask: Tensor) -> Tensor:
     return tn.where(tn.equal(mask, -math.inf), mask, scores + mask)
 
 
-def _windowed(scores: Tensor, past: Size, lengths: Tensor | None, left: int, right: int) -> Tensor:
-    """Mask the keys that are padding, or further from their query than `left` and `right` allow."""
-    batch, _, queries, keys = scores.shape
-    key, query = tn.iota(keys), tn.unsqueeze(tn.iota(queries), 1)
-    visible = []
+def _band(q: Tensor, past: Size, lengths: Tensor | None, left: int, right: int) -> Band:
     if lengths is None:
-        query = query + past
-    else:
-        fits = lengths.rank == 1 and dims.eq(lengths.size, batch)
-        tn.require(fits, "nonpad_kv_seqlen has shape {}, but the batch is {}", lengths.shape, batch)
-        lengths = tn.reshape(lengths, [batch, 1, 1, 1])
-        query = query + (lengths - queries)
-        visible.append(key < lengths)
-    if left >= 0:
-        visible.append(query - key <= left)
-    if right >= 0:
-        visible.append(key - query <= right)
-    for condition in visible:
-        scores = tn.where(condition, scores, -math.inf)
-    return scores
+        return Band(past, left, right)
+    batch, _, queries, _ = q.shape
+    fits = lengths.rank == 1 and dims.eq(lengths.size, batch)
+    tn.require(fits, "nonpad_kv_seqlen has shape {}, but the batch is {}", lengths.shape, batch)
+    lengths = tn.reshape(lengths, [batch])
+    return Band(lengths - queries, left, right, lengths)
 
 
 @op("Attention", since=24)
@@ -158,15 +123,15 @@ def attention(
         k, v = tn.concat([past_key, k], 2), tn.concat([past_value, v], 2)
         past = tn.agreed("the lengths of past_key and past_value", past_key.shape[2], past_value.shape[2])
 
-    raw = _scores(q, k, scale)
-    capped = softcap * tn.tanh(raw / softcap) if softcap else raw
-    biased = capped if mask is None else _masked(capped, mask)
-    biased = _windowed(biased, past, lengths, left_window_size, 0 if is_causal else right_window_size)
-    weights = _weights(tn.cast_lazily(biased, _softmax_type(softmax_precision, biased)))
-    y = tn.cast_lazily(_grouped_product(tn.cast_lazily(weights, raw.dtype), v), q.dtype)
+    band = _band(q, past, lengths, left_window_size, 0 if is_causal else right_window_size)
+    raw = raw_scores(q, k, scale)
+    limited = capped(raw, softcap)
+    biased = banded(limited if mask is None else _masked(limited, mask), band)
+    weights = weights_of(tn.cast_lazily(biased, _softmax_type(softmax_precision, biased)))
+    y = tn.cast_lazily(grouped_product(tn.cast_lazily(weights, raw.dtype), v), q.dtype)
     if packed:
         y = tn.reshape(tn.move_axis(y, 1, 2), [y.shape[0], y.shape[2], y.shape[1] * y.shape[3]])
-    return y, k, v, tn.cast_lazily((raw, capped, biased, weights)[qk_matmul_output_mode], q.dtype)
+    return y, k, v, tn.cast_lazily((raw, limited, biased, weights)[qk_matmul_output_mode], q.dtype)
 
 
 @op("Attention", since=23)
@@ -212,10 +177,10 @@ def flex_attention(
 ) -> Tensor:
     _check_ranks(q, k, v, 4)
     _check_shapes(q, k, v)
-    raw = _scores(q, k, scale)
+    raw = raw_scores(q, k, scale)
     scores = _modified(tn.cast_lazily(raw, _softmax_type(softmax_precision, raw)), score_mod, "score_mod")
     weights = _modified(tn.cast_lazily(softmax(tn.widen(scores)), scores.dtype), prob_mod, "prob_mod")
-    return tn.cast_lazily(_grouped_product(tn.cast_lazily(weights, raw.dtype), v), q.dtype)
+    return tn.cast_lazily(grouped_product(tn.cast_lazily(weights, raw.dtype), v), q.dtype)
 
 
 def _per_token(cache: Tensor, positions: Tensor | None, shape: tuple[Size, Size, Size]) -> Tensor:
@@ -246,17 +211,21 @@ def rotary_embedding(
         heads, head_axis = _heads_first(x, num_heads or None, "num_heads"), 1
     else:
         heads, head_axis = split_heads(x, num_heads, "num_heads"), 2
-    *outer, width = heads.shape
-    turned = rotary_embedding_dim or width
-    fits = dims.all_of(dims.ge(turned, 0), dims.le(turned, width), dims.eq(turned % 2, 0))
-    tn.require(fits, "cannot rotate {} elements, in pairs, of a head of {}", turned, width)
-    half, pair_axis = turned // 2, 4 if interleaved else 3
-    cos, sin = (
-        tn.unsqueeze(_per_token(cache, positions, (x.shape[0], x.shape[-2], half)), head_axis, pair_axis)
-        for cache in (cos_cache, sin_cache)
-    )
-    front, rest = tn.split(heads, 3, [turned, width - turned])
+    turned = rotary_embedding_dim or heads.shape[3]
+    fits = dims.all_of(dims.ge(turned, 0), dims.le(turned, heads.shape[3]), dims.eq(turned % 2, 0))
+    tn.require(fits, _UNTURNABLE, turned, heads.shape[3])
+    shape = (x.shape[0], x.shape[-2], turned // 2)
+    cos, sin = (_per_token(cache, positions, shape) for cache in (cos_cache, sin_cache))
+    return tn.reshape(rotated(heads, head_axis, cos, sin, interleaved), x.shape)
+
+
+def rotated(heads: Tensor, head_axis: int, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
+    """Turn the first elements of each head, in pairs. `cos` and `sin` are [batch or 1, length, pairs]."""
+    (*outer, width), half, pair_axis = heads.shape, cos.shape[2], 4 if interleaved else 3
+    tn.require(dims.le(2 * half, width), _UNTURNABLE, 2 * half, width)
+    cos, sin = (tn.unsqueeze(table, head_axis, pair_axis) for table in (cos, sin))
+    front, rest = tn.split(heads, 3, [2 * half, width - 2 * half])
     pairs = tn.reshape(front, [*outer, half, 2] if interleaved else [*outer, 2, half])
-    signs = tn.along(tn.constant([-1, 1], x.dtype), pair_axis, 5)
-    rotated = pairs * cos + tn.flip(pairs, pair_axis) * (sin * signs)
-    return tn.reshape(tn.concat([tn.reshape(rotated, front.shape), rest], 3), x.shape)
+    signs = tn.along(tn.constant([-1, 1], heads.dtype), pair_axis, 5)
+    turned = pairs * cos + tn.flip(pairs, pair_axis) * (sin * signs)
+    return tn.concat([tn.reshape(turned, front.shape), rest], 3)

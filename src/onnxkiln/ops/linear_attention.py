@@ -7,10 +7,11 @@ from onnxkiln import tensor as tn
 from onnxkiln.base.dtypes import DType
 from onnxkiln.dims import Size
 from onnxkiln.errors import ModelError, OperandError
-from onnxkiln.ops.attention import scaled, split_heads
+from onnxkiln.ops.attention import split_heads
 from onnxkiln.ops.broadcasting import exactly
 from onnxkiln.ops.registry import choice, op
 from onnxkiln.tensor import Tensor
+from onnxkiln.tensor.attention import scaled
 
 
 def _initial_state(past: Tensor | None, shape: Sequence[Size], dtype: DType) -> Tensor:

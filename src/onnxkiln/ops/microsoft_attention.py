@@ -8,20 +8,15 @@ from onnxkiln import dims
 from onnxkiln import tensor as tn
 from onnxkiln.base.dtypes import INT64
 from onnxkiln.dims import Size
-from onnxkiln.errors import ModelError, OperandError, UnsupportedError
+from onnxkiln.errors import ModelError, OperandError
 from onnxkiln.ops.activations import softmax
-from onnxkiln.ops.attention import scaled, split_heads
+from onnxkiln.ops.attention import split_heads
 from onnxkiln.ops.broadcasting import exactly, fitted
 from onnxkiln.ops.microsoft_layers import biased, matmul_integer_to_float
-from onnxkiln.ops.microsoft_signatures import microsoft_op
+from onnxkiln.ops.microsoft_signatures import microsoft_op, refuse
 from onnxkiln.ops.scales import one_number, one_or_each
 from onnxkiln.tensor import Tensor
-
-
-def _refuse(**features: object) -> None:
-    for name, value in features.items():
-        if isinstance(value, Tensor) or value:
-            raise UnsupportedError(f"'{name}' is not supported; optimise the model without it")
+from onnxkiln.tensor.attention import scaled
 
 
 def _heads(x: Tensor, count: int) -> Tensor:
@@ -112,8 +107,8 @@ def attention(
     unidirectional: int = 0,
     outputs: int,
 ) -> tuple[Tensor, ...]:
-    _refuse(do_rotary=do_rotary, rotary_embedding_dim=rotary_embedding_dim)
-    _refuse(past_present_share_buffer=past_present_share_buffer, past_sequence_length=past_sequence_length)
+    refuse(do_rotary=do_rotary, rotary_embedding_dim=rotary_embedding_dim)
+    refuse(past_present_share_buffer=past_present_share_buffer, past_sequence_length=past_sequence_length)
     _check_projection(x, weights)
     q, k, v = _projected_heads(biased(tn.matmul(x, weights), bias), num_heads, qkv_hidden_sizes)
     scores_of = partial(
@@ -143,7 +138,7 @@ def quantized_attention(
     outputs: int,
 ) -> tuple[Tensor, ...]:
     """Only the projection is in integers."""
-    _refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
+    refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
     _check_projection(x, weights)
     columns = weights.shape[1]
     projected = matmul_integer_to_float(
@@ -240,7 +235,7 @@ def multi_head_attention(
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    _refuse(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
+    refuse(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
     if (past_key is None) != (past_value is None):
         raise ModelError("past_key and past_value must come together")
     q, k, v = _operands(query, key, value, bias, num_heads)

@@ -29,6 +29,8 @@ _TYPES = {
     "Q": ("int4", "uint4", *_BYTES, "int16", "uint16"),
     "D": ("int4", "uint4", *_BYTES, "int16", "uint16", "int32"),
     "T": ("int4", "uint4", "uint8", *_SMALL_FLOATS),
+    "K": (*_FLOATS, *_BYTES, *_SMALL_FLOATS),
+    "S": _FLOATS,
     "Z": ("uint8", *_FLOATS),
 }
 
@@ -68,6 +70,13 @@ def microsoft_op(name: str, types: str, *, widen: bool = True) -> Callable[[Func
         return function
 
     return register
+
+
+def refuse(**features: object) -> None:
+    """Name the first of these inputs and attributes that is in use."""
+    for name, value in features.items():
+        if isinstance(value, Tensor) or value:
+            raise UnsupportedError(f"'{name}' is not supported; optimise the model without it")
 
 
 def _declared(parameters: Iterable[inspect.Parameter]) -> dict[str, inspect.Parameter]:
