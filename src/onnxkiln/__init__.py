@@ -39,6 +39,7 @@ from onnxkiln.ort.options import (
     SessionOptions,
 )
 from onnxkiln.session import InferenceSession
+from onnxkiln.streams.stream import Stream
 
 if TYPE_CHECKING:
     from onnxkiln.tables import score
@@ -75,6 +76,7 @@ __all__ = [
     "RunOptions",
     "SessionOptions",
     "Sizes",
+    "Stream",
     "TerminatedError",
     "ToolchainError",
     "UnsupportedError",

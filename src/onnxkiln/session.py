@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
@@ -15,11 +15,14 @@ from onnxkiln.errors import InputError, ModelError
 from onnxkiln.frontend.source import Model, Source
 from onnxkiln.ort.dropin import ModelMetadata, NodeArg, SessionBase
 from onnxkiln.ort.options import SessionOptions, adopted, is_foreign, memory_limit, thread_count
-from onnxkiln.runtime.dispatch import Dispatcher
+from onnxkiln.runtime.dispatch import Dispatcher, Key
 from onnxkiln.runtime.jit import entries
 from onnxkiln.runtime.jit.entries import Signature
 from onnxkiln.runtime.jit.library import compiling_bridge
 from onnxkiln.runtime.native import NativeEngine
+from onnxkiln.streams.carries import StreamPlan
+from onnxkiln.streams.opening import Request, Streaming
+from onnxkiln.streams.stream import Runner, Stream
 
 if TYPE_CHECKING:
     from onnxkiln.frontend.graph import Graph
@@ -78,6 +81,7 @@ class InferenceSession(SessionBase):
             source, self._threads, engine == "native", self._memory, caches_plans=True, warns=True
         )
         self._runs: dict[tuple[tuple[str, ...], tuple[str, ...]], Interpreter | Dispatcher] = {}
+        self._runners: dict[Request, Runner] = {}
         self._run_numbers = itertools.count()
         stored = None if engine == "numpy" else entries.load(source, "signature", self._native.weights)
         with compiling_bridge() if engine != "numpy" and stored is None else nullcontext():
@@ -164,14 +168,50 @@ class InferenceSession(SessionBase):
         key = outputs, overridden
         if key not in self._runs:
             graph = partial(_graph_for, self._source, outputs, overridden)
-            if self._engine == "numpy":
-                from onnxkiln.runtime.interpreter import Interpreter
-
-                self._runs[key] = Interpreter(graph())
-            else:
-                with self._native.lock:
-                    self._runs[key] = self._runs.get(key) or self._native.dispatcher(graph, key)
+            with self._native.lock:
+                self._runs[key] = self._runs.get(key) or self._executor(graph, key)
         return self._runs[key]
+
+    def _executor(self, graph: Callable[[], Graph], key: Key) -> Interpreter | Dispatcher:
+        if self._engine != "numpy":
+            return self._native.dispatcher(graph, key)
+        from onnxkiln.runtime.interpreter import Interpreter
+
+        return Interpreter(graph())
+
+    def stream(
+        self,
+        carried: Mapping[str, str] | None = None,
+        *,
+        initial: Mapping[str, Any] | None = None,
+        along: Mapping[str, int] | None = None,
+    ) -> Stream:
+        """A way to call the model again and again, which keeps values from each call for the next.
+
+        `carried` maps inputs to the outputs that feed them next; by default the usual names are paired.
+        `initial` has their first values, which by default are empty or zero. `along` maps inputs to an axis,
+        for a model of whole signals that is to be fed a block at a time.
+        """
+        if initial is not None and not isinstance(initial, Mapping):
+            raise InputError(
+                f"`initial` must map input names to values, but it is a {type(initial).__name__}"
+            )
+        request = Request.of(carried, along)
+        with self._native.lock:
+            if request not in self._runners:
+                self._runners[request] = self._runner(request)
+        return Stream(self._runners[request], initial or {})
+
+    def _runner(self, request: Request) -> Runner:
+        source, is_native = self._source, self._engine != "numpy"
+        streaming, key = Streaming(lambda: source.graph, request, in_place=is_native), ("stream", *request)
+        plan = entries.load(source, key, self._native.weights) if is_native else None
+        if not isinstance(plan, StreamPlan):
+            plan = streaming.plan()
+            if is_native:
+                entries.store(source, key, plan, self._native.weights)
+        run = self._executor(partial(streaming.graph, plan), (*key, "program"))
+        return Runner(plan, run, self._memory, self._run_numbers)
 
     def profile(self, input_feed: Mapping[str, Any]) -> Profile:
         """Time each compiled kernel, or each node in the NumPy engine: the median of several runs."""

@@ -3,11 +3,12 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from compiler.stages import after
+from compiler.stages import after, steps_after
 from support import by_onnxruntime, check, ints, model, node, normal
 
 from onnxkiln import InferenceSession
 from onnxkiln.compiler import target
+from onnxkiln.compiler.kernels import Gemm
 from onnxkiln.compiler.program import all_steps, buffers_of
 
 ROWS = [1, 2, 3, 5, 6, 13, 48, 71]
@@ -122,10 +123,11 @@ def nbits(x, columns, bits, block, *, zeros, level=0, scale_type=np.float32):
     ],
 )
 def test_matmul_nbits_is_right_on_every_target(every_target, bits, block, zeros, level, scale_type):
-    x = normal(71, 250)
+    x = normal(71, 506)
     x[1, :64], x[2] = 0, np.sign(x[2])
     proto, file_bytes = nbits(x, 94, bits, block, zeros=zeros, level=level, scale_type=scale_type)
     assert weight_bytes(proto) <= 1.15 * file_bytes
+    assert all(gemm.format for gemm in steps_after("kernels", proto, Gemm))
     (wanted,), session = (
         InferenceSession(proto, engine="numpy").run(None, {"x": x}),
         InferenceSession(proto, engine="native"),

@@ -13,16 +13,19 @@ from onnxkiln.compiler.indices import Index, IndexMap, Shift, generic_index, lin
 from onnxkiln.dims import Shape, Size, Symbol
 from onnxkiln.ir.graph import Value
 
-Kind = Literal["input", "output", "weight", "arena", "growing", "alias", "context", "parameter", "stack"]
+Kind = Literal[
+    "input", "state", "output", "weight", "arena", "growing", "alias", "context", "parameter", "stack"
+]
 
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
     """A run of memory.
 
-    The caller provides an `input` or `output`, and the memory pass places an `arena`. A `growing` one is
-    resized as a loop fills it, and an `alias` points at the result of the branch that ran. The `context` is
-    the run's own record. A kernel sees only its `parameter`s, and a product's sums on its `stack`.
+    The caller provides an `input`, an `output`, or a `state` that is both. The memory pass places an `arena`.
+    A `growing` one is resized as a loop fills it, and an `alias` points at the result of the branch that ran.
+    The `context` is the run's own record. A kernel sees only its `parameter`s, and a product's sums on its
+    `stack`.
     """
 
     kind: Kind

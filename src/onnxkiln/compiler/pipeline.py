@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from onnxkiln.base import limits
 from onnxkiln.compiler.kernel.building import build_kernels
 from onnxkiln.compiler.kernel.scheduling import schedule_kernels
+from onnxkiln.compiler.passes.appending import append_in_place
 from onnxkiln.compiler.passes.batches import find_batch
 from onnxkiln.compiler.passes.folding import fold_constants
 from onnxkiln.compiler.passes.products import lower_products
@@ -24,6 +25,7 @@ IR: TypeAlias = Region | FusionPlan | Program
 
 PASSES: dict[str, Callable[[Any, Target], IR]] = {
     "batch": find_batch,
+    "append": append_in_place,
     "rewrite": rewrite,
     "lower": lower_products,
     "fold": fold_constants,

@@ -74,7 +74,7 @@ class Traced(Walker):
             raise UnsupportedError(
                 f"the input '{self.graph.inputs[position].name}' has more than {MOST_AXES} axes"
             )
-        shape = tuple(self._length(n, position, axis) for axis, n in enumerate(spec.shape))
+        shape = tuple(self._length(n, position, axis, 0 in spec.shape) for axis, n in enumerate(spec.shape))
         self.region.params.append(value := Value(spec.dtype, shape))
         self.sources[value] = position
         if isinstance(spec.contents, bytes):
@@ -83,13 +83,13 @@ class Traced(Walker):
             return tn.reshape(tn.constant(spec.contents, spec.dtype), shape)
         return Tensor(value)
 
-    def _length(self, length: int | Free, position: int, axis: int) -> Size:
+    def _length(self, length: int | Free, position: int, axis: int, is_empty: bool) -> Size:
         """Optimism takes axes with one name to be equal, and none to be empty. The program checks both."""
         if isinstance(length, int):
             return length
         optimistic = self.tracer.optimistic
         name = length.name if optimistic and length.name else f"input{len(self.region.params)}.{axis}"
-        symbol = Symbol(name, max(length.least, int(optimistic and name not in self.caches)))
+        symbol = Symbol(name, max(length.least, int(optimistic and name not in self.caches and not is_empty)))
         self.axes.setdefault(symbol, set()).add((position, axis))
         return symbol.dim
 

@@ -16,6 +16,8 @@ Fact: TypeAlias = tuple[DType, Shape]
 class Prim:
     pure: ClassVar[bool] = True
     """Whether equal operands give equal results, so that the node may be folded or merged."""
+    has_effect: ClassVar[bool] = False
+    """Whether it must run even if nothing reads its result."""
 
     def infer(self, *inputs: Value) -> Fact:
         raise NotImplementedError

@@ -97,7 +97,8 @@ def _port(name: str, value: Value) -> Port:
 
 def _shape_rule(segment: CompiledSegment) -> bytes | None:
     has_free_axes = any(isinstance(length, dims.Dim) for x in segment.region.params for length in x.shape)
-    if segment.optimistic and has_free_axes:
+    has_effects = any(node.prim.has_effect for node in segment.region.nodes)
+    if segment.optimistic and has_free_axes and not has_effects:
         with suppress(Stuck, OperandError, RecursionError):  # the general plan will deal with these
             exact = trace(segment.graph, segment.specs, optimistic=False)
             if exact.nesting == segment.nesting:

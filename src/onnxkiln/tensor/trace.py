@@ -155,7 +155,8 @@ def _is_foldable(prim: Prim, inputs: Sequence[Value], size: int) -> bool:
     given = [int(x.size) for x in inputs]
     if size <= max(SMALL, *given, 0):
         return True
-    return size <= min(2 * sum(given), limits.MOST_FOLDED_ELEMENTS)
+    unpacks = isinstance(prim, Map) and prim.op == "shr"  # a byte may hold four codes
+    return size <= min((4 if unpacks else 2) * sum(given), limits.MOST_FOLDED_ELEMENTS)
 
 
 def identity_of(value: Value) -> Hashable:

@@ -5,12 +5,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Self, TypeAlias
 
+from onnxkiln import dims
 from onnxkiln import tensor as tn
 from onnxkiln.compiler.indices import matching_runs
 from onnxkiln.dims import Shape, Size
 from onnxkiln.ir.elementwise import Map
 from onnxkiln.ir.graph import Node, Prim, Value
-from onnxkiln.ir.indexing import Pad, Reshape, Slice, Transpose, View
+from onnxkiln.ir.indexing import Broadcast, Pad, Reshape, Slice, Transpose, View
 from onnxkiln.tensor import Tensor, trace
 from onnxkiln.tensor.core import apply
 
@@ -67,6 +68,13 @@ def _pads_with_zeros(node: Node) -> bool:
     return isinstance(node.prim, Pad) and all(number_in(Tensor(fill)) == 0 for fill in node.inputs[1:])
 
 
+def _repeated(x: Tensor, shape: Shape) -> Tensor:
+    """A constant stays one, however large it gets."""
+    if x.shape == shape or not x.value.is_constant or dims.symbols_of(*shape):
+        return tn.broadcast_to(x, shape)
+    return Tensor(trace.lazily(Broadcast(shape), x.value))
+
+
 @dataclass(frozen=True)
 class Codes:
     """A float32 value as `(codes - zero) * scale`. All three have its rank, and the last two one shape."""
@@ -88,7 +96,7 @@ class Codes:
             return cls(move(codes, zero), tn.reshape(zero, ones), tn.reshape(scale, ones), (None,) * x.rank)
         if x.value is leaf.value:
             shape = tn.broadcast_shapes((1,) * x.rank, zero.shape, scale.shape)
-            zero, scale = (tn.broadcast_to(each, shape) for each in (zero, scale))
+            zero, scale = (_repeated(each, shape) for each in (zero, scale))
             return cls(codes, zero, scale, tuple(None if n == 1 else 1 for n in shape))
         node = producer(x)
         assert node is not None

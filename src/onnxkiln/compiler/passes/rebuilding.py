@@ -66,7 +66,7 @@ def _remove_dead_nodes(region: Region, live: set[Value]) -> None:
     live.update(region.results)
     kept = []
     for node in reversed(region.nodes):
-        has_effect = node.prim.defines or node.regions or not node.outputs
+        has_effect = node.prim.has_effect or node.prim.defines or node.regions or not node.outputs
         if has_effect or not live.isdisjoint(node.outputs):
             kept.append(node)
             live.update(node.inputs)

@@ -43,6 +43,7 @@ from onnxkiln.ir.control import Check, Guard, If, Loop, Read, assumes
 from onnxkiln.ir.graph import Node, Region, Value
 from onnxkiln.ir.indexing import Concat, Pad, Reshape, Scatter
 from onnxkiln.ir.kernels import NonZero
+from onnxkiln.ir.state import Write
 from onnxkiln.tensor.symbolic import elements_of
 
 
@@ -72,7 +73,13 @@ class _Planner:
 
     def plan(self) -> FusionPlan:
         root, placement = self._root, self._placement
-        inputs = [(placement.assign(x, Buffer("input", x.dtype, x.size)), x.shape) for x in root.params]
+        writes = [node for node in root.nodes if isinstance(node.prim, Write)]
+        kinds: dict[Value, Kind] = {node.inputs[0]: "state" for node in writes}
+        inputs = [
+            (placement.assign(x, Buffer(kinds.get(x, "input"), x.dtype, x.size)), x.shape)
+            for x in root.params
+        ]
+        placement.views.update({node.outputs[0]: placement.views[node.inputs[0]] for node in writes})
         outputs = []
         for y in root.results:
             is_planned = all(map(placement.is_known_at_entry, dims.symbols_of(*y.shape)))
@@ -128,6 +135,8 @@ class _Planner:
                 filler = [borders.filler(value, self._placement) for value in fill]
                 interior = self._deliver(x, view.shifted(before, x.shape), node.origin)
                 return [*interior, *borders.kernels(node, view, order, *filler)]
+            case Write(corner):
+                return self._deliver(node.inputs[1], view.shifted(corner, node.inputs[1].shape), node.origin)
             case Scatter():
                 x, updates, *_ = node.inputs
                 updating = self._start(FusionGroup(updates, view, (), node.origin, copies=True, scatter=node))

@@ -1,0 +1,114 @@
+"""A model's graph, changed so that the carried values that grow or slide stay in their stores."""
+
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxkiln import dims
+from onnxkiln import tensor as tn
+from onnxkiln.base.dtypes import UINT8, Port
+from onnxkiln.dims import Size
+from onnxkiln.frontend.graph import Graph, Node
+from onnxkiln.ir.graph import Value
+from onnxkiln.ir.indexing import Concat, Slice
+from onnxkiln.ir.state import Room, Write
+from onnxkiln.ops.registry import Operator
+from onnxkiln.streams.carries import NO_ROOM, Carry, Store, StreamPlan
+from onnxkiln.tensor import Tensor, trace
+from onnxkiln.tensor.core import apply
+
+
+class Growth(NamedTuple):
+    """The next value is the last one with some parts joined to its end, less some steps at its start."""
+
+    joined: Value
+    axis: int
+    parts: tuple[Value, ...]
+    dropped: Size
+
+
+def growth_of(past: Value, present: Value) -> Growth | None:
+    cut = present.node.prim if present.node and isinstance(present.node.prim, Slice) else None
+    joined = present.node.inputs[0] if present.node and cut else present
+    if joined.node is None or not isinstance(joined.node.prim, Concat) or joined.node.inputs[0] is not past:
+        return None
+    axis, starts = joined.node.prim.axis, cut.starts if cut else (0,) * len(present.shape)
+    is_tail = all(
+        start + length == whole and (start == 0 or i == axis)
+        for i, (start, length, whole) in enumerate(zip(starts, present.shape, joined.shape))
+    )
+    if not is_tail or (cut and set(cut.steps) != {1}):
+        return None
+    return Growth(joined, axis, joined.node.inputs[1:], starts[axis])
+
+
+def stream_graph(graph: Graph, plan: StreamPlan) -> Graph:
+    """With the ports that `StreamPlan` describes."""
+    states, stores, before, after, results = [], [], [], [], []
+    for carry in plan.carries:
+        name, store = carry.port.name, carry.store
+        if store is None:
+            states.append(carry.port)
+            results += [] if carry.is_constant else [carry.output]
+            continue
+        window, buffer = _ports(carry, store, graph)
+        following, label = _unused(f"the next window of {name}", graph), f"the carried value '{name}'"
+        before.append(_node(label, partial(_read, store), (buffer.name, window.name), name))
+        reads = (buffer.name, window.name, name, carry.output)
+        after.append(_node(label, partial(_keep, store), reads, following))
+        states.append(window)
+        stores.append(buffer)
+        results.append(following)
+    whole = replace(graph, inputs=(*plan.fed, *states, *stores), nodes=(*before, *graph.nodes, *after))
+    return whole.pruned([*plan.plain, *results])
+
+
+def _ports(carry: Carry, store: Store, graph: Graph) -> tuple[Port, Port]:
+    name, shape = carry.port.name, carry.port.shape or ()
+    window = Port(
+        _unused(f"the window of {name}", graph), UINT8, (f"start of {store.capacity}", shape[store.axis], 0)
+    )
+    lengths = tuple(store.capacity if axis == store.axis else shape[axis] for axis in store.order)
+    return window, Port(_unused(f"the store of {name}", graph), carry.port.type, lengths)
+
+
+def _unused(name: str, graph: Graph) -> str:
+    return _unused(f"{name}'", graph) if name in graph.names else name
+
+
+def _node(label: str, function: partial[Tensor], inputs: tuple[str, ...], output: str) -> Node:
+    return Node(label, inputs, (output,), {}, Operator(1, function, widen=False), None)
+
+
+def _read(store: Store, buffer: Tensor, window: Tensor) -> Tensor:
+    start, length, _ = window.shape
+    starts, shape = _along(store, start, [0] * buffer.rank), _along(store, length, list(buffer.shape))
+    held = apply(Slice(shape, starts, (1,) * buffer.rank), buffer)
+    return tn.transpose(held, np.argsort(store.order).tolist())
+
+
+def _keep(store: Store, buffer: Tensor, window: Tensor, past: Tensor, present: Tensor) -> Tensor:
+    """Only what is new is written. If this trace does not show what that is, the whole value is."""
+    start, length, _ = window.shape
+    end = start + length
+    growth = growth_of(past.value, present.value)
+    if growth is not None and growth.axis == store.axis and growth.joined.shape[store.axis] != length:
+        new, start = tn.concat(list(map(Tensor, growth.parts)), store.axis), start + growth.dropped
+    else:
+        new, start = present, end
+    new, steps = tn.transpose(new, store.order), new.shape[store.axis]
+    same = dims.all_of(*map(dims.eq, new.shape, _along(store, steps, list(buffer.shape))))
+    tn.require(same, "its next value has shape {}, but it has {} so far", present.shape, past.shape)
+    fits = dims.le(end + steps, buffer.shape[store.position])
+    if (tracer := trace.current()) is None:
+        tn.require(fits, NO_ROOM, steps)
+    elif tracer.recall((Room, fits)) is None:
+        tracer.record(Room(fits, NO_ROOM, (steps,)), (), key=(Room, fits))
+    apply(Write(_along(store, end, [0] * buffer.rank)), buffer, new)
+    return tn.full([start, present.shape[store.axis], 0], 0, UINT8)
+
+
+def _along(store: Store, size: Size, others: list[Size]) -> tuple[Size, ...]:
+    return (*others[: store.position], size, *others[store.position + 1 :])

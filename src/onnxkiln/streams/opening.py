@@ -1,0 +1,76 @@
+"""From the arguments of `session.stream`, or of an export, to a model with carried values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import numpy as np
+
+from onnxkiln.errors import InputError
+from onnxkiln.streams.carries import StreamPlan
+
+if TYPE_CHECKING:
+    from onnxkiln.base.dtypes import Array
+    from onnxkiln.frontend.graph import Graph
+
+
+class Request(NamedTuple):
+    """It names a stream's plan and its program in the cache."""
+
+    carried: tuple[tuple[str, str], ...]
+    along: tuple[tuple[str, int], ...]
+
+    @classmethod
+    def of(cls, carried: Any, along: Any) -> Self:
+        """With neither, the usual names are paired."""
+        for given, kind, what in ((carried, str, "output names"), (along, int, "axes")):
+            is_mapping = isinstance(given, Mapping) and all(isinstance(name, str) for name in given)
+            if given is not None and not (is_mapping and all(type(x) is kind for x in given.values())):
+                raise InputError(f"expected a dictionary from input names to {what}, found {given!r}")
+        if not carried and not along and (carried, along) != (None, None):
+            raise InputError(
+                "nothing is carried; name some inputs, or pass no arguments to pair the usual ones"
+            )
+        return cls(tuple((carried or {}).items()), tuple((along or {}).items()))
+
+
+@dataclass(frozen=True)
+class Streaming:
+    """The model is read and traced only if its plan or its graph is asked for."""
+
+    model: Callable[[], Graph]
+    request: Request
+    in_place: bool
+
+    def plan(self) -> StreamPlan:
+        from onnxkiln.streams.planning import plan_stream
+
+        graph, carried, firsts = self._carrying
+        outputs = tuple(dict.fromkeys(port.name for port in self.model().outputs))
+        return plan_stream(graph, carried, firsts=firsts, outputs=outputs, in_place=self.in_place)
+
+    def graph(self, plan: StreamPlan) -> Graph:
+        from onnxkiln.streams.in_place import stream_graph
+
+        return stream_graph(self._carrying[0], plan)
+
+    @cached_property
+    def _carrying(self) -> tuple[Graph, dict[str, str], dict[str, Array]]:
+        from onnxkiln.streams.pairing import usual_pairs
+
+        model, carried = self.model(), dict(self.request.carried)
+        if not carried and not self.request.along:
+            carried = usual_pairs((*model.inputs, *model.overridable), model.outputs)
+        firsts = {
+            x.name: np.asarray(model.initializers[x.name]) for x in model.overridable if x.name in carried
+        }
+        graph = model.fed(carried)
+        if self.request.along:
+            from onnxkiln.streams.along import blockwise
+
+            graph, histories, zeros = blockwise(graph, dict(self.request.along))
+            carried, firsts = carried | histories, firsts | zeros
+        return graph, carried, firsts
