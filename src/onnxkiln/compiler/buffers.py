@@ -88,6 +88,17 @@ class BufferView:
         index = generic_index(shape)
         return self.address(index) == self.address((0,) * len(shape)) + linear(index, shape)
 
+    def strides(self, shape: Shape) -> Shape:
+        """The first step along each axis; 0 for one of length 1."""
+        units = (tuple(int(a == axis and n != 1) for a, n in enumerate(shape)) for axis in range(len(shape)))
+        return tuple(self.address(unit) - self.address((0,) * len(shape)) for unit in units)
+
+    def has_runs(self, shape: Shape) -> bool:
+        """Whether `strides` hold everywhere, and the last axis has no gaps."""
+        index, strides = generic_index(shape), self.strides(shape)
+        steady = self.address((0,) * len(shape)) + sum(i * step for i, step in zip(index, strides))
+        return self.address(index) == steady and 1 in (strides[-1], shape[-1])
+
 
 @lru_cache(maxsize=1 << 14)
 def _address(shape: Shape, order: tuple[int, ...], maps: tuple[IndexMap, ...], index: Index) -> Size:

@@ -7,6 +7,7 @@ from onnxkiln import dims
 from onnxkiln.base import dtypes
 from onnxkiln.dims import Size
 from onnxkiln.inference.facts import Facts
+from onnxkiln.ir.attention import Attend
 from onnxkiln.ir.control import Host, If, Loop
 from onnxkiln.ir.determinant import Determinant
 from onnxkiln.ir.elementwise import Cumulate, Map, Reduce
@@ -89,6 +90,10 @@ def _arithmetic(node: Node) -> Size | None:
     match node.prim, node.inputs:
         case MatMul(), (a, _):
             return 2 * node.outputs[0].size * a.shape[-1]
+        case Attend(softcap=softcap), (q, k, v, *_):
+            # As for the same in tensor code, masked scores count: two products, and softmax's five steps.
+            each = 2 * (q.shape[3] + v.shape[3]) + 5 + 3 * bool(softcap)
+            return q.size + dims.product(q.shape[:3]) * k.shape[2] * each
         case Conv(), (_, w):
             return 2 * node.outputs[0].size * dims.product(w.shape[1:])
         case ConvTranspose(), (x, w):

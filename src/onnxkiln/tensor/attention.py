@@ -3,12 +3,19 @@
 import math
 from dataclasses import dataclass
 
+from onnxkiln import dims
 from onnxkiln.base import dtypes
+from onnxkiln.base.dtypes import FLOAT32, INT64
 from onnxkiln.dims import Size
+from onnxkiln.ir.attention import Attend
 from onnxkiln.tensor.arithmetic import exp, maximum, minimum, reduce_max, reduce_sum, sqrt, tanh, where
-from onnxkiln.tensor.core import Tensor, cast_lazily, scalar, widen
+from onnxkiln.tensor.core import Tensor, apply, cast_lazily, scalar, widen
 from onnxkiln.tensor.products import matmul
-from onnxkiln.tensor.shaping import iota, move_axis, reshape, unsqueeze
+from onnxkiln.tensor.shaping import full, iota, move_axis, reshape, stack, unsqueeze
+from onnxkiln.tensor.trace import assume
+
+_WIDEST = 1024
+"""The routine sums a score in one go, and keeps a few queries on its stack."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +27,7 @@ class Band:
     left: int = -1
     right: int = -1
     counts: Tensor | None = None
-    """For each item, how many keys are not padding. No query stands past the last of them."""
+    """Given with such a vector: each item's keys that are not padding. No query stands past the last."""
 
 
 def attend(
@@ -38,6 +45,32 @@ def attend(
 
     `bias` is added to the scores, after `softcap`. `sinks` has a further score for each head, with no value.
     """
+    are_floats = all(dtypes.widened(x.dtype) == FLOAT32 for x in (q, k, v))
+    is_empty = 0 in (*q.shape, *k.shape, *v.shape)
+    if bias is not None or not are_floats or is_empty or not assume(dims.le(q.shape[3], _WIDEST)):
+        return _in_tensor_code(q, k, v, band, scale, softcap, bias, sinks)
+    q, width, extras = widen(q), q.shape[3], []
+    if scale is None:
+        q, scale = (q, 1 / math.sqrt(width)) if isinstance(width, int) else (scaled(q, None), 1.0)
+    offset, shifts = (0, band.offset) if isinstance(band.offset, Tensor) else (band.offset, 0)
+    if band.counts is not None:
+        extras.append(stack([full(q.shape[:1], x, INT64) for x in (shifts, band.counts)], 1))
+    if sinks is not None:
+        extras.append(widen(sinks))
+    prim = Attend(scale, softcap, offset, band.left, band.right, band.counts is not None, sinks is not None)
+    return apply(prim, q, widen(k), widen(v), *extras)
+
+
+def _in_tensor_code(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    band: Band,
+    scale: float | None,
+    softcap: float,
+    bias: Tensor | None,
+    sinks: Tensor | None,
+) -> Tensor:
     scores = capped(raw_scores(q, k, scale), softcap)
     scores = banded(scores if bias is None else scores + widen(bias), band)
     return move_axis(grouped_product(weights_of(scores, sinks), v), 1, 2)

@@ -12,6 +12,7 @@ from onnxkiln import dims
 from onnxkiln.base.dtypes import BOOL
 from onnxkiln.compiler.target import Target
 from onnxkiln.dims import Size, Symbol
+from onnxkiln.ir.attention import Attend
 from onnxkiln.ir.control import Check, Guard, If, Loop, Read
 from onnxkiln.ir.determinant import Determinant
 from onnxkiln.ir.elementwise import Bitcast, Cast, Cumulate, Map, Reduce
@@ -165,6 +166,8 @@ class _Proof:
             case Conv() | ConvTranspose() | Trees() if position == axis == 0:
                 moved = axis
             case Fourier(_, length, step) if position == axis == 0 and not self._counts(length, step):
+                moved = axis
+            case Attend(offset=offset) if axis == 0 and len(old) > 1 and not self._counts(offset):
                 moved = axis
             case Determinant() | OverlapAdd() if axis == 0:
                 moved = axis

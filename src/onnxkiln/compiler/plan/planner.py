@@ -19,7 +19,7 @@ from onnxkiln.compiler.passes.parts import Tiled
 from onnxkiln.compiler.plan import borders
 from onnxkiln.compiler.plan.fusion import FUSIBLE, Fusion
 from onnxkiln.compiler.plan.placement import Placement
-from onnxkiln.compiler.plan.routines import ROUTINES, Operands
+from onnxkiln.compiler.plan.routines import ROUTINES, STRIDED, Operands
 from onnxkiln.compiler.program import (
     Alias,
     Allocate,
@@ -191,8 +191,15 @@ class _Planner:
         return steps, pointers
 
     def _routine(self, node: Node) -> list[Step]:
-        copying, inputs = self._dense(*node.inputs)
-        operands = Operands(node, Pointer(self._buffer(node.outputs[0])), inputs, self._fresh)
+        count, inputs, strides = STRIDED.get(type(node.prim), 0), [], []
+        copying, others = self._dense(*node.inputs[count:])
+        for x in node.inputs[:count]:
+            moving, view = self._suitable(x, partial(BufferView.has_runs, shape=x.shape))
+            copying += moving
+            inputs.append(Pointer(view.buffer, view.address((0,) * len(x.shape))))
+            strides.append(view.strides(x.shape))
+        output = Pointer(self._buffer(node.outputs[0]))
+        operands = Operands(node, output, inputs + others, self._fresh, strides)
         steps = ROUTINES[type(node.prim)](node.prim, operands)
         return copying + [replace(s, origins=(node.origin,)) if isinstance(s, Routine) else s for s in steps]
 

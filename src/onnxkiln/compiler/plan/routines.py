@@ -1,4 +1,4 @@
-"""The primitives that hand-written kernels compute, on dense row-major operands."""
+"""The primitives that hand-written kernels compute, on dense row-major operands unless `STRIDED`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,9 +9,10 @@ from onnxkiln.compiler.buffers import Buffer
 from onnxkiln.compiler.kernels import Pointer
 from onnxkiln.compiler.passes.blocks import Records
 from onnxkiln.compiler.passes.winograd import Winograd
-from onnxkiln.compiler.plan import numerics, trees, winograd
+from onnxkiln.compiler.plan import attention, numerics, trees, winograd
 from onnxkiln.compiler.program import THREADS, Draw, Fetch, Routine, Step, Verify
 from onnxkiln.dims import Shape, Size, Symbol
+from onnxkiln.ir.attention import Attend
 from onnxkiln.ir.control import Check
 from onnxkiln.ir.determinant import Determinant
 from onnxkiln.ir.elementwise import Cumulate
@@ -41,6 +42,8 @@ class Operands:
     inputs: Sequence[Pointer]
     fresh: Callable[[], Symbol]
     """Makes a symbol for a number that the kernel reports."""
+    strides: Sequence[Shape] = ()
+    """Those of each operand that is read where it lies."""
 
 
 def _bound(prim: Bound, call: Operands) -> list[Step]:
@@ -133,4 +136,7 @@ ROUTINES: dict[type[Prim], Callable[..., list[Step]]] = {
     Fourier: numerics.fourier,
     Determinant: numerics.determinant,
     OverlapAdd: numerics.overlap_add,
+    Attend: attention.attend,
 }
+STRIDED: dict[type[Prim], int] = {Attend: 3}
+"""How many of its first operands a routine reads where they lie, if their last axis is a run."""
