@@ -80,6 +80,32 @@ def whisper_decoder():
     return Call(whisper(), decode), inputs, ["logits"]
 
 
+def whisper_step():
+    """The decoder with its cache. The keys and values of the audio are computed once, and fed to each step."""
+
+    def step(model, ids, *past):
+        caches = transformers.EncoderDecoderCache(
+            cache_of(past[: len(past) // 2]), cache_of(past[len(past) // 2 :])
+        )
+        audio = torch.zeros(len(ids), past[-1].shape[2], model.config.d_model)
+        result = model(
+            decoder_input_ids=ids, encoder_outputs=(audio,), past_key_values=caches, use_cache=True
+        )
+        return result.logits, *tensors_of(result.past_key_values.self_attention_cache)
+
+    model = whisper()
+    past, present = cached(model.config.decoder_layers, heads := model.config.decoder_attention_heads)
+    heard = {
+        name.replace("past", "audio"): (torch.randn(2, heads, 100, 64), {0: "batch", 2: "frames"})
+        for name in past
+    }
+    return (
+        Call(model, step),
+        {"ids": (tokens(2, 3), {0: "batch", 1: "length"})} | past | heard,
+        ["logits", *present],
+    )
+
+
 def vit():
     model = transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
     module = Call(model, lambda model, pixels: model(pixels).logits)

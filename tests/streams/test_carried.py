@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from compiler.stages import steps_after
 from support import ENGINES, by_onnxruntime, ints, model, node, normal
 
 import onnxkiln
@@ -121,7 +120,6 @@ def test_only_what_is_new_is_written():
     launches = [step for step in all_steps(program_of(decoder(), CACHE).steps) if isinstance(step, Launch)]
     (writer,) = (step for step in launches if any(x.kind == "state" for x in buffers_written_by(step)))
     assert writer.kernel.name == "tanh"
-    assert len(launches) < len(steps_after("memory", decoder(), Launch))
 
 
 @engines

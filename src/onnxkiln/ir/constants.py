@@ -2,13 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from onnxkiln.base.dtypes import Array, DType
 from onnxkiln.ir.graph import Fact, Prim, Value
+
+_LARGEST_IN_A_KEY = 1 << 12
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,20 @@ def ingredients(constants: Iterable[Value], seen: set[Value] | None = None) -> I
             seen.add(value)
             pending.append((value, True))
             pending += [(operand, False) for operand in reversed(operands_of(value))]
+
+
+def provenances(constants: Sequence[Value], known: dict[Hashable, int]) -> list[int]:
+    """For each, a number that is equal only for equal contents, and the same in each trace of one model."""
+    found: dict[Value, int] = {}
+    for value in ingredients(constants):
+        if value.recipe is not None:
+            key: Hashable = (value.recipe.prim, *(found[x] for x in value.recipe.inputs))
+        else:
+            assert value.data is not None
+            contents = value.data.tobytes() if value.data.nbytes <= _LARGEST_IN_A_KEY else object()
+            key = (value.dtype, value.shape, contents)
+        found[value] = known.setdefault(key, len(known))
+    return [found[value] for value in constants]
 
 
 def operands_of(constant: Value) -> tuple[Value, ...]:

@@ -12,6 +12,7 @@ from onnxkiln.ir.graph import Fact, Prim, Value
 
 _COLUMNS_WORTH_A_LOOP = 256
 """NumPy accumulates one column at a time, so across more than these a loop over the rows is faster."""
+_FEW_COLUMNS, _ROWS_WORTH_A_LOOP = 4, 4096
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,12 @@ class Map(Prim):
         return BOOL if scalars.SCALARS[self.op].predicate else inputs[-1].dtype, self.shape
 
     def compute(self, *inputs: Array) -> Array:
-        return scalars.SCALARS[self.op].compute(*inputs)
+        function, columns = scalars.SCALARS[self.op].compute, int(self.shape[-1]) if self.shape else 0
+        repeats = any(x.shape[-1:] == (1,) and x.size > _ROWS_WORTH_A_LOOP for x in inputs)
+        if repeats and 1 < columns <= _FEW_COLUMNS:  # NumPy would start a loop for each short row
+            arrays = np.broadcast_arrays(*inputs)
+            return np.stack([function(*(x[..., i] for x in arrays)) for i in range(columns)], -1)
+        return function(*inputs)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """From an execution plan to an executable: compile its regions, and store their weights."""
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,12 +18,13 @@ from onnxkiln.compiler.target import this_machine
 from onnxkiln.compiler.tracing import MOST_AXES, Stuck, trace
 from onnxkiln.errors import OperandError, UnsupportedError
 from onnxkiln.frontend.source import Audience
+from onnxkiln.ir.constants import provenances
 from onnxkiln.ir.graph import Region, Value
 from onnxkiln.ir.slabs import evaluate_for_storing
 from onnxkiln.ort.options import usable_cores
 from onnxkiln.runtime.executable import Compiled, Deferred, Executable, Segment
 from onnxkiln.runtime.jit.library import Library, compile_model
-from onnxkiln.runtime.jit.weights import WeightStore
+from onnxkiln.runtime.jit.weights import Place, WeightStore
 from onnxkiln.runtime.partitioning import partition
 from onnxkiln.runtime.plan import CompiledSegment, DeferredSegment, ExecutionPlan
 from onnxkiln.runtime.shape_rules import ShapeRule
@@ -36,6 +37,8 @@ class Builder:
     timed: bool = False
     timed_calls: dict[Library, list[Call]] = field(default_factory=dict)
     """What each library's timers are for."""
+    _provenances: dict[Hashable, int] = field(default_factory=dict)
+    _places: dict[int, Place] = field(default_factory=dict)
 
     def build(self, plan: ExecutionPlan, inputs: tuple[str, ...]) -> Executable:
         segments = []
@@ -77,7 +80,7 @@ class Builder:
             module.add("model", program := compile_region(region, target))
         code: Future[bytes] = compiler.submit(compile_model, module.units(usable_cores()), self.audience)
         constants, calls = module.definitions.weights, module.definitions.timed_calls
-        weights = self.weights.add(evaluate_for_storing(constants), [int(x.nbytes) for x in constants])
+        weights = self._store(constants)
         inputs = tuple(map(_port, names or [""] * len(region.params), region.params))
         outputs = tuple(_port("", y) for y in region.results)
         narrow = summary.integer_nodes(program), summary.has_narrow_weights(program)
@@ -89,6 +92,16 @@ class Builder:
             return library
 
         return finish
+
+    def _store(self, constants: list[Value]) -> tuple[Place, ...]:
+        """A weight that an earlier program has packed is not computed again."""
+        keys = provenances(constants, self._provenances)
+        new = {key: x for key, x in zip(keys, constants) if key not in self._places}
+        values = list(new.values())
+        self._places |= zip(
+            new, self.weights.add(evaluate_for_storing(values), [int(x.nbytes) for x in values])
+        )
+        return tuple(self._places[key] for key in keys)
 
 
 def _port(name: str, value: Value) -> Port:

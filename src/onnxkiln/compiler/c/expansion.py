@@ -4,6 +4,8 @@ from onnxkiln.compiler.c.microkernel import MicrokernelPrinter
 from onnxkiln.compiler.formats import RECORD_TAIL, BlockFormat
 from onnxkiln.compiler.kernels import Microkernel
 
+_CACHE_LINE = 64
+
 
 def microkernel_body(micro: Microkernel) -> str:
     if micro.format is None:
@@ -21,7 +23,16 @@ class _BlockPrinter(MicrokernelPrinter):
         advance = f"w += {self._micro.step_weights}"
         self._out.line("KILN_UNROLL(1)")
         with self._out.braces(f"for (int64_t k = {count}; k > 0; k--, {advance})"):
+            if self._micro.prefetches and self._micro.panels > 1:
+                self._fetch_next_panels()
             self._block()
+
+    def _fetch_next_panels(self) -> None:
+        """A panel of so few bits is too short a stream for the CPU to follow by itself."""
+        for panel in range(self._micro.panels):
+            for offset in range(0, self._micro.step_weights, _CACHE_LINE):
+                address = f"(uintptr_t)w + (uintptr_t)(ahead + {panel} * d->panel + {offset})"
+                self._out.line(f"__builtin_prefetch((const void *)({address}), 0, 3);")
 
     def _block(self) -> None:
         raise NotImplementedError

@@ -44,7 +44,9 @@ class MicrokernelPrinter:
         micro, out, operand = self._micro, self._out, c_type(self._micro.operand)
         out.line(f"const {c_type(micro.weight)} *b = weights;")
         out.line("const int64_t pitch = d->pitch;")
-        if micro.prefetches and micro.in_chunks:
+        if micro.prefetches and micro.panels > 1:
+            out.line(f"const int64_t ahead = {micro.panels} * d->panel;")
+        elif micro.prefetches and micro.in_chunks:
             out.line("uintptr_t ahead = d->ahead, pace = d->pace;")
         elif micro.prefetches:
             out.line("uintptr_t ahead = (uintptr_t)(b + d->panel);")
@@ -130,7 +132,7 @@ class MicrokernelPrinter:
         return f"kiln_load_{'byte_pairs' if is_widened else self._vector}({address})"
 
     def _prefetch(self) -> None:
-        if self._micro.prefetches:
+        if self._micro.prefetches and self._micro.panels == 1:
             self._out.line("__builtin_prefetch((const void *)ahead, 0, 2), ahead += pace;")
 
     def _multiply(self, weights: list[str], at: str = "at") -> None:

@@ -108,7 +108,8 @@ def _macrokernel(gemm: Gemm, block_panels: int, target: Target) -> Macrokernel:
     all_panels = dims.bounds(dims.ceil_div(gemm.column.extent, gemm.panel_width))[1]
     most_panels = block_panels if gemm.format is None else max(_BLOCK_FORMAT_VECTORS // vectors, 1)
     widths = {height: int(min(most_panels // height, all_panels)) for height in (1, 2)}
-    wide = [microkernel(height, n) for height, n in widths.items() if n > 1 and dims.eq(rows, height) != 0]
+    widths = {height: n for height, n in widths.items() if n > 1 and dims.eq(rows, height) != 0}
+    wide = [microkernel(height, n, prefetches=gemm.format is not None) for height, n in widths.items()]
     tallest, most = target.microkernel_rows(vectors, integers=operand.itemsize < 4), dims.bounds(rows)[1]
     if gemm.format and gemm.format.takes_records:
         tallest = min(tallest, 4)  # each sum has a partial one beside it
