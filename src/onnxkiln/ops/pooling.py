@@ -85,7 +85,9 @@ class _Pool:
                 result *= window.taps[axis]
                 continue
             places = window.places(axis, total.shape[2:]) - before
-            inside = (places >= -low) & (places < self.lengths[axis] + high)
+            inside = places >= -low
+            if dims.le(after, high) != 1:
+                inside &= places < self.lengths[axis] + high
             result *= tn.reduce_sum(tn.cast(inside, total.dtype), range(len(self.lengths)))
         return result
 
