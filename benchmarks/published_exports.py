@@ -81,7 +81,7 @@ def whisper_decoder():
 
 
 def whisper_step():
-    """The decoder with its cache. The keys and values of the audio are computed once, and fed to each step."""
+    """The decoder with its cache. The keys and values of the audio are computed once, and fed each time."""
 
     def step(model, ids, *past):
         caches = transformers.EncoderDecoderCache(

@@ -12,7 +12,7 @@ import onnxkiln
 from onnxkiln import InferenceSession, InputError, OperandError
 from onnxkiln.compiler import target
 from onnxkiln.compiler.pipeline import compile_region
-from onnxkiln.compiler.program import Launch, all_steps, buffers_written_by
+from onnxkiln.compiler.program import Branch, Launch, all_steps, buffers_of, buffers_written_by
 from onnxkiln.frontend.source import read_graph
 from onnxkiln.runtime.plan import plan_execution
 from onnxkiln.streams.opening import Request, Streaming
@@ -197,3 +197,9 @@ def test_a_carried_input_is_not_fed(session):
         session.stream().run(None, tokens(1)[0] | dict.fromkeys(CACHE, EMPTY))
     with pytest.raises(InputError, match="no output 'scores'"):
         session.stream().run(["scores"], tokens(1)[0])
+
+
+def test_one_query_reads_the_cache_where_it_lies():
+    (branch,) = (step for step in program_of(decoder(), CACHE).steps if isinstance(step, Branch))
+    readers = [step for step in branch.then if any(x.kind == "state" for x in buffers_of(step))]
+    assert [step.kernel.name for step in readers] == ["mul_reduce_add"] * 2

@@ -26,7 +26,7 @@ from onnxkiln.streams.along_inputs import checked_axes, unused, with_free_length
 from onnxkiln.streams.along_lengths import Refusal
 from onnxkiln.streams.along_plan import Plan
 from onnxkiln.streams.along_rules import plan_blocks
-from onnxkiln.streams.along_signals import Frame, Signal, State, replaced
+from onnxkiln.streams.along_signals import Frame, Signal, State
 from onnxkiln.tensor import Tensor
 from onnxkiln.tensor.core import apply
 from onnxkiln.tensor.trace import Trace, current

@@ -8,7 +8,7 @@ from onnxkiln import dims
 from onnxkiln import tensor as tn
 from onnxkiln.base import dtypes
 from onnxkiln.base.dtypes import FLOAT32, INT64
-from onnxkiln.compiler.passes import depthwise, narrow, quantized, unpacked
+from onnxkiln.compiler.passes import decoding, depthwise, narrow, quantized, unpacked
 from onnxkiln.compiler.passes.patterns import Constant, Match, Op, apply_rules, rule
 from onnxkiln.compiler.passes.subnormals import scale_out_subnormals
 from onnxkiln.compiler.target import Target
@@ -131,6 +131,7 @@ RULES = (
     one_hot_product_as_gather,
     one_column_as_reduction,
     few_rows_as_reduction,
+    decoding.branch_for_one_query,
     large_windows_by_axis,
     tanh_of_softplus_as_ratio,
 )
