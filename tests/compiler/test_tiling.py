@@ -44,11 +44,12 @@ def test_spelt_out_attention_is_one_tile_group(tiny_tiles, dynamic):
 
 @pytest.mark.parametrize("causal", [0, 1])
 @pytest.mark.parametrize("shared_heads", [2, 4])
-def test_the_attention_operator_is_one_tile_group(tiny_tiles, causal, shared_heads):
+def test_the_attention_operator_with_a_mask_is_one_tile_group(tiny_tiles, causal, shared_heads):
     feeds = {"q": normal(2, 4, 21, 8), "k": normal(2, shared_heads, 21, 8, seed=1)}
     feeds["v"] = normal(2, shared_heads, 21, 8, seed=2)
     shapes = {name: ["batch", x.shape[1], "length", 8] for name, x in feeds.items()}
-    proto = model([node("Attention", "q k v", is_causal=causal)], feeds, opset=23, shapes=shapes)
+    feeds["mask"], shapes["mask"] = normal(21, 21), ["length", "length"]
+    proto = model([node("Attention", "q k v mask", is_causal=causal)], feeds, opset=23, shapes=shapes)
     assert tile_groups(proto) == [{"Attention"}]
     check(proto, feeds, atol=1e-5)
 

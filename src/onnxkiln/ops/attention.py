@@ -12,7 +12,7 @@ from onnxkiln.errors import ModelError, OperandError
 from onnxkiln.ops.activations import softmax
 from onnxkiln.ops.registry import Body, choice, op, type_choice
 from onnxkiln.tensor import Tensor
-from onnxkiln.tensor.attention import Band, banded, capped, grouped_product, raw_scores, weights_of
+from onnxkiln.tensor.attention import Band, attend, banded, capped, grouped_product, raw_scores, weights_of
 
 _UNTURNABLE = "cannot rotate {} elements, in pairs, of a head of {}"
 
@@ -105,7 +105,8 @@ def attention(
     scale: float | None = None,
     softcap: float = 0.0,
     softmax_precision: int | None = None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    outputs: int,
+) -> tuple[Tensor, ...]:
     choice("qk_matmul_output_mode", qk_matmul_output_mode, 0, 1, 2, 3)
     if min(left_window_size, right_window_size) < -1:
         raise ModelError(
@@ -124,13 +125,20 @@ def attention(
         past = tn.agreed("the lengths of past_key and past_value", past_key.shape[2], past_value.shape[2])
 
     band = _band(q, past, lengths, left_window_size, 0 if is_causal else right_window_size)
+
+    def finished(y: Tensor) -> Tensor:
+        """From [batch, queries, heads, width]."""
+        y = tn.cast_lazily(y, q.dtype)
+        return tn.reshape(y, [*y.shape[:2], y.shape[2] * y.shape[3]]) if packed else tn.move_axis(y, 2, 1)
+
+    wide = tn.widen(q)
+    if mask is None and outputs < 4 and _softmax_type(softmax_precision, wide) == wide.dtype:
+        return finished(attend(q, k, v, band, scale=scale, softcap=softcap)), k, v
     raw = raw_scores(q, k, scale)
     limited = capped(raw, softcap)
     biased = banded(limited if mask is None else _masked(limited, mask), band)
     weights = weights_of(tn.cast_lazily(biased, _softmax_type(softmax_precision, biased)))
-    y = tn.cast_lazily(grouped_product(tn.cast_lazily(weights, raw.dtype), v), q.dtype)
-    if packed:
-        y = tn.reshape(tn.move_axis(y, 1, 2), [y.shape[0], y.shape[2], y.shape[1] * y.shape[3]])
+    y = finished(tn.move_axis(grouped_product(tn.cast_lazily(weights, raw.dtype), v), 1, 2))
     return y, k, v, tn.cast_lazily((raw, limited, biased, weights)[qk_matmul_output_mode], q.dtype)
 
 
@@ -142,13 +150,15 @@ def attention_with_whole_mask(
     mask: Tensor | None = None,
     past_key: Tensor | None = None,
     past_value: Tensor | None = None,
+    *,
+    outputs: int,
     **attributes: Any,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     """A mask's last axis broadcasts here. Later opsets pad it."""
     if mask is not None:
         keys = sum(x.shape[tn.normal_axis(-2, x.rank)] for x in (k, past_key) if x is not None)
         mask = tn.broadcast_to(mask, [*mask.shape[:-1], keys])
-    return attention(q, k, v, mask, past_key, past_value, **attributes)
+    return attention(q, k, v, mask, past_key, past_value, outputs=outputs, **attributes)
 
 
 def _modified(x: Tensor, body: Body | None, attribute: str) -> Tensor:

@@ -16,7 +16,7 @@ from onnxkiln.ops.microsoft_layers import biased, matmul_integer_to_float
 from onnxkiln.ops.microsoft_signatures import microsoft_op, refuse
 from onnxkiln.ops.scales import one_number, one_or_each
 from onnxkiln.tensor import Tensor
-from onnxkiln.tensor.attention import scaled
+from onnxkiln.tensor.attention import Band, attend, scaled
 
 
 def _heads(x: Tensor, count: int) -> Tensor:
@@ -73,7 +73,10 @@ def _scores(
 
 
 def _mixed(scores: Tensor, v: Tensor) -> Tensor:
-    y = tn.move_axis(tn.matmul(softmax(scores), v), 1, 2)
+    return _joined(tn.move_axis(tn.matmul(softmax(scores), v), 1, 2))
+
+
+def _joined(y: Tensor) -> Tensor:
     return tn.reshape(y, [*y.shape[:2], y.shape[2] * y.shape[3]])
 
 
@@ -234,7 +237,8 @@ def multi_head_attention(
     num_heads: int,
     scale: float = 0.0,
     unidirectional: int = 0,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    outputs: int,
+) -> tuple[Tensor, ...]:
     refuse(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
     if (past_key is None) != (past_value is None):
         raise ModelError("past_key and past_value must come together")
@@ -246,5 +250,8 @@ def multi_head_attention(
     if past_key is not None and past_value is not None:
         k, v = _after("past_key", past_key, k), _after("past_value", past_value, v)
         v = exactly("with its past, value", v, (*k.shape[:3], v.shape[3]))
+    if key_padding_mask is None and attention_bias is None and outputs < 4:
+        band = Band(k.shape[2] - q.shape[2], right=0) if unidirectional else Band()
+        return _joined(attend(q, k, v, band, scale=scale or None)), k, v
     scores = _scores(q, k, key_padding_mask, attention_bias, scale, mask_filter_value, unidirectional)
     return _mixed(scores, v), k, v, scores

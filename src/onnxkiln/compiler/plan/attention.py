@@ -33,7 +33,8 @@ def attend(prim: Attend, call: Operands) -> list[Step]:
     left, right = min(prim.left, _FARTHEST), min(prim.right, _FARTHEST)
     is_windowed = min(left, right) >= 0
     seen = dims.minimum(keys, left + right + 1) if is_windowed else keys
-    are_few = dims.any_of(dims.le(queries, 1), dims.le(queries * group, _FEW_ROWS))
+    is_sparse = dims.all_of(dims.le(queries * group, _FEW_ROWS), dims.gt(seen, _CHUNK // 2))
+    are_few = dims.any_of(dims.le(queries, 1), is_sparse)
     chunks = dims.maximum(dims.ceil_div(seen, _CHUNK), 1)
     tiles = batch * shared * dims.ceil_div(queries * group, _LARGEST_TILE)
     pieces = dims.minimum(tiles, dims.select(dims.gt(THREADS.dim, 1), 4 * THREADS.dim, 1))
