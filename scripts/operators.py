@@ -77,13 +77,19 @@ operator is its float operator between DequantizeLinear and QuantizeLinear. Resu
 Unlike Gather, GatherBlockQuantized gives zeros for an index that is out of range. DynamicQuantizeLSTM
 quantises its whole input with one scale, and the batch's state with one at each step, so a row's rounding
 depends on the other rows. With `sequence_lens` it can round differently from onnxruntime.
+
+The table also covers what onnxruntime-genai's builder writes for dense Llama, Mistral, Qwen, Phi and Gemma
+models. GroupQueryAttention is fastest when every row fills its past. Otherwise, and with
+`sliding_window_cache`, a step rebuilds the cache. In float32 and with no mask or bias, it never reads the
+value of a key that a query cannot see, so a NaN there does not reach that query. The same holds for Attention
+and MultiHeadAttention.
 """
 
 REFUSED = {
     "Attention": "`do_rotary`, `rotary_embedding_dim`, `past_present_share_buffer`, `past_sequence_length`",
     "FusedGemm": "integers",
-    "GroupQueryAttention": "a quantised cache, `sliding_window_cache`, `query_seqlens`, `qk_output`,"
-    " `q_norm_weight`, `k_norm_weight`; another number of new keys than of queries",
+    "GroupQueryAttention": "a quantised cache, `attention_bias` with `sliding_window_cache`, `query_seqlens`,"
+    " `qk_output`, `q_norm_weight`, `k_norm_weight`; another number of new keys than of queries",
     "MatMulIntegerToFloat": "more than one `a_zero_point`",
     "MatMulNBits": "`weight_prepacked`",
     "MultiHeadAttention": "`past_sequence_length`, `cache_indirection`; `unidirectional` with several"

@@ -101,7 +101,7 @@ def test_keys_and_values_are_read_where_they_lie():
     ]
     constants = {"start": np.int64([3]), "axis": np.int64([2])}
     proto = model(nodes, feeds, constants=constants, shapes={"cache": [2, 2, "capacity", 16]})
-    assert "group:" not in printed("fuse", proto)
+    assert "input1[" not in printed("fuse", proto).partition("kiln_attend")[0]
     expected = InferenceSession(proto, engine="numpy").run(None, feeds)[0]
     np.testing.assert_allclose(native(proto).run(None, feeds)[0], expected, atol=3e-6)
 

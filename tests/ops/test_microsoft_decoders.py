@@ -68,6 +68,24 @@ def test_positions_and_a_bias_may_be_given(length, past, counts):
     check(grouped(feeds, softcap=2.0), feeds, atol=1e-5)
 
 
+@pytest.mark.parametrize("capacity", [4, 7])
+def test_a_cache_of_one_window_drops_what_it_no_longer_needs(capacity):
+    feeds, total = step(1, capacity, batch=1) | tables(16), 0
+    proto = grouped(feeds, sliding_window_cache=1, local_window_size=4)
+    sessions = [InferenceSession(proto, engine=engine) for engine in ("numpy", "native")]
+    for length in (3, 1, 1, 1, 1, 1, 11, 2, 1):
+        total += length
+        feeds |= {name: x for name, x in step(length, 0, [total]).items() if not name.startswith("past")}
+        y, *present = by_onnxruntime(proto, feeds)
+        held = total if total <= capacity else 4 + (total - 4) % (capacity - 3)
+        for session in sessions:
+            own, *caches = session.run(None, feeds)
+            assert_same(own, y, atol=1e-5)
+            assert [x.shape for x in caches] == [x.shape for x in present]
+            assert_same([x[:, :, :held] for x in caches], [x[:, :, :held] for x in present], atol=1e-5)
+        feeds["past_key"], feeds["past_value"] = present
+
+
 def test_the_past_may_be_left_out():
     feeds = {name: x for name, x in step(5, 0).items() if not name.startswith("past")}
     check(grouped(feeds), feeds, atol=1e-5)
@@ -89,7 +107,8 @@ def test_the_usual_step_appends_to_its_inputs():
     ("changes", "attributes", "error", "message"),
     [
         ({}, {"qk_output": 1}, UnsupportedError, "'qk_output'"),
-        ({}, {"sliding_window_cache": 1}, UnsupportedError, "'sliding_window_cache'"),
+        ({}, {"sliding_window_cache": 1}, ModelError, "positive local_window_size"),
+        ({}, {"sliding_window_cache": 1, "local_window_size": 6}, OperandError, "its length is 5"),
         ({"k_scale": normal(1)}, {}, UnsupportedError, "'k_scale'"),
         ({}, {"kv_num_heads": 4}, ModelError, "multiple of kv_num_heads"),
         ({}, {"local_window_size": 0}, ModelError, "local_window_size is 0"),

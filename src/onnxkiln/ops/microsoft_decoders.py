@@ -103,18 +103,41 @@ def _past_length(pasts: Sequence[Tensor], k: Tensor) -> Size:
     return tn.agreed("the lengths of past_key and past_value", *(past.shape[2] for past in pasts))
 
 
-def _band(seqlens_k: Tensor, total: Size, past: Size, length: Size) -> Band:
+def _band(counts: Tensor, total: Size, past: Size, length: Size) -> Band:
     """Where the new keys go. Usually that is right after the past, which every row fills."""
-    counts = tn.cast(seqlens_k, INT64) + 1
     are_full = tn.reduce_min(tn.cast(tn.equal(counts, past + length), BOOL))
     if tn.assume(dims.eq(total, past + length)) and tn.assume(are_full.as_size()):
         return Band(past)
+    return _ragged_band(counts, total, past, length)
+
+
+def _ragged_band(counts: Tensor, total: Size, past: Size, length: Size) -> Band:
     tn.require(dims.ge(total, length), "total_sequence_length is {}, but there are {} queries", total, length)
     # A first prompt is padded on the right, and starts at 0 whatever the past holds.
     starts = (counts - length) * tn.scalar(dims.ne(total, length), INT64)
     fits = (counts > 0) & (counts <= dims.maximum(total, past)) & (starts >= 0) & (starts <= past)
     tn.require_all(fits, "seqlens_k does not fit total_sequence_length, the past and the number of queries")
     return Band(starts, counts=counts)
+
+
+def _evictions(band: Band, capacity: Size, window: int) -> tuple[Band, Tensor]:
+    """For a cache that only holds a window: the band within it, and how many positions this step drops.
+
+    When it is full, it drops all that the window no longer needs.
+    """
+    message = "sliding_window_cache needs a past of at least local_window_size, {}; its length is {}"
+    tn.require(dims.ge(capacity, window), message, window, capacity)
+    assert isinstance(band.offset, Tensor)
+    assert band.counts is not None
+    step = dims.maximum(capacity - window + 1, 1)
+    before, after = (tn.maximum(n - window, 0) / step * step for n in (band.offset, band.counts))
+    return Band(band.offset - before, counts=band.counts - before), after - before
+
+
+def _moved_up(staged: Tensor, dropped: Tensor, capacity: Size) -> Tensor:
+    batch, heads, length, _ = staged.shape
+    places = tn.minimum(tn.unsqueeze(dropped, 1, 2) + tn.iota(capacity), length - 1)
+    return tn.gather(staged, [tn.along(tn.iota(batch), 0, 3), tn.along(tn.iota(heads), 1, 3), places])
 
 
 def _positions(ids: Tensor | None, band: Band, batch: Size, length: Size, total: Size) -> Size | Tensor:
@@ -189,7 +212,12 @@ def group_query_attention(
     refuse(k_quant_type=k_quant_type != "NONE", v_quant_type=v_quant_type != "NONE", qk_output=qk_output)
     refuse(k_scale=k_scale, v_scale=v_scale, kv_cache_bit_width=kv_cache_bit_width)
     refuse(q_norm_weight=q_norm_weight, k_norm_weight=k_norm_weight)
-    refuse(query_seqlens=query_seqlens, sliding_window_cache=sliding_window_cache)
+    refuse(query_seqlens=query_seqlens)
+    choice("sliding_window_cache", sliding_window_cache, 0, 1)
+    if sliding_window_cache:
+        refuse(attention_bias=attention_bias)
+        if local_window_size < 1:
+            raise ModelError("sliding_window_cache needs a positive local_window_size")
     choice("causal", causal, 0, 1)
     if local_window_size != -1 and (local_window_size < 1 or not causal):
         raise ModelError(f"local_window_size is {local_window_size}; expected -1 or, if causal, 1 or more")
@@ -200,7 +228,12 @@ def group_query_attention(
     past = _past_length([x for x in (past_key, past_value) if x is not None], k)
     message = "seqlens_k has shape {}, but the batch is {}"
     tn.require(dims.eq(seqlens_k.size, batch), message, seqlens_k.shape, batch)
-    band = _band(tn.reshape(seqlens_k, [batch]), total, past, length)
+    counts = tn.cast(tn.reshape(seqlens_k, [batch]), INT64) + 1
+    band = (
+        _ragged_band(counts, total, total, length)
+        if sliding_window_cache
+        else _band(counts, total, past, length)
+    )
     if band.counts is None:
         total = past + length
     if do_rotary:
@@ -208,6 +241,9 @@ def group_query_attention(
             raise ModelError("do_rotary needs cos_cache and sin_cache")
         cos, sin = _angles(cos_cache, sin_cache, _positions(position_ids, band, batch, length, total), length)
         q, k = (rotated(tn.widen(x), 2, cos, sin, rotary_interleaved) for x in (q, k))
+    dropped = None
+    if sliding_window_cache:
+        (band, dropped), total = _evictions(band, past, local_window_size), past + length
     keys = _present(past_key, tn.cast_lazily(k, query.dtype), band.offset, total)
     values = _present(past_value, v, band.offset, total)
     q = tn.move_axis(q, 2, 1)
@@ -223,4 +259,6 @@ def group_query_attention(
         bias=None if attention_bias is None else _bias(attention_bias, q, total, keys.shape[2]),
         sinks=None if head_sink is None else exactly("head_sink", head_sink, [num_heads]),
     )
+    if dropped is not None:
+        keys, values = (_moved_up(x, dropped, past) for x in (keys, values))
     return tn.cast_lazily(tn.reshape(y, [batch, length, num_heads * width]), query.dtype), keys, values
