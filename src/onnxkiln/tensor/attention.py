@@ -16,6 +16,8 @@ from onnxkiln.tensor.trace import assume
 
 _WIDEST = 1024
 """The routine sums a score in one go, and keeps a few queries on its stack."""
+_FEW_KEYS = 64
+"""Up to here, kernels made for the exact length are faster, unless they have to mask."""
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,9 @@ def attend(
     `bias` is added to the scores, after `softcap`. `sinks` has a further score for each head, with no value.
     """
     are_floats = all(dtypes.widened(x.dtype) == FLOAT32 for x in (q, k, v))
-    is_empty = 0 in (*q.shape, *k.shape, *v.shape)
-    if bias is not None or not are_floats or is_empty or not assume(dims.le(q.shape[3], _WIDEST)):
+    is_unmasked = band.counts is None and max(band.left, band.right) < 0
+    is_small = 0 in (*q.shape, *k.shape, *v.shape) or (is_unmasked and dims.le(k.shape[2], _FEW_KEYS) == 1)
+    if bias is not None or not are_floats or is_small or not assume(dims.le(q.shape[3], _WIDEST)):
         return _in_tensor_code(q, k, v, band, scale, softcap, bias, sinks)
     q, width, extras = widen(q), q.shape[3], []
     if scale is None:
