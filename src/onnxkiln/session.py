@@ -204,7 +204,10 @@ class InferenceSession(SessionBase):
 
     def _runner(self, request: Request) -> Runner:
         source, is_native = self._source, self._engine != "numpy"
-        streaming, key = Streaming(lambda: source.graph, request, in_place=is_native), ("stream", *request)
+        streaming, key = (
+            Streaming(lambda: source.graph, request, in_place=is_native, mirrors=is_native),
+            ("stream", *request),
+        )
         plan = entries.load(source, key, self._native.weights) if is_native else None
         if not isinstance(plan, StreamPlan):
             plan = streaming.plan()

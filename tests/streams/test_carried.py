@@ -112,7 +112,7 @@ def test_an_empty_call_after_others_keeps_the_cache(session):
 
 
 def program_of(proto, carried):
-    streaming = Streaming(lambda: read_graph(proto), Request.of(carried, None), in_place=True)
+    streaming = Streaming(lambda: read_graph(proto), Request.of(carried, None), in_place=True, mirrors=True)
     return compile_region(plan_execution(streaming.graph(streaming.plan())).whole.region, target.AVX2)
 
 
@@ -203,3 +203,46 @@ def test_one_query_reads_the_cache_where_it_lies():
     (branch,) = (step for step in program_of(decoder(), CACHE).steps if isinstance(step, Branch))
     readers = [step for step in branch.then if any(x.kind == "state" for x in buffers_of(step))]
     assert [step.kernel.name for step in readers] == ["mul_reduce_add"] * 2
+
+
+def static_cache():
+    nodes = [
+        node("TensorScatter", "past x at", "present", mode="circular"),
+        node("ReduceSum", "present axes", "total"),
+        node("Cast", "total", "whole", to=7),
+        node("Mul", "whole shift", "index"),
+        node("Gather", "axes index", "checked"),
+    ]
+    feeds = {"x": normal(2, 3, 1, 8), "at": ints(0, 0), "shift": ints(0), "past": normal(2, 3, 10, 8)}
+    shapes = {"x": [2, 3, "new", 8]}
+    return model(nodes, feeds, "total present checked", {"axes": ints(2)}, opset=24, shapes=shapes)
+
+
+@engines
+def test_rows_of_a_fixed_cache_are_replaced(engine):
+    cache, stream = (
+        np.zeros((2, 3, 10, 8), np.float32),
+        InferenceSession(static_cache(), engine=engine).stream(),
+    )
+    for step, (at, length) in enumerate([(0, 3), (3, 1), (4, 0), (4, 1), (9, 4), (2, 1), (3, 2)]):
+        feeds = {"x": normal(2, 3, length, 8, seed=step), "at": ints(at, at + 1), "shift": ints(0)}
+        if step in (3, 5):
+            with pytest.raises(OperandError, match="out of range"):
+                stream.run(None, {"x": normal(2, 3, 5, 8) * 50, "at": ints(7, 1), "shift": ints(9)})
+            np.testing.assert_array_equal(stream.state()["past"], cache)
+        if step == 4:
+            stream, original = stream.copy(), stream
+            original.run(None, feeds | {"x": -feeds["x"]})
+        for item in range(2):
+            cache[item][:, (at + item + np.arange(length)) % 10] = feeds["x"][item]
+        total, present, _ = stream.run(None, feeds)
+        np.testing.assert_array_equal(present, cache)
+        np.testing.assert_allclose(total, cache.sum(2, keepdims=True), atol=1e-5)
+
+
+def test_a_fixed_cache_is_not_copied():
+    steps = all_steps(program_of(static_cache(), {"past": "present"}).steps)
+    writers = [
+        x for x in steps if isinstance(x, Launch) and any(y.kind == "state" for y in buffers_written_by(x))
+    ]
+    assert len(writers) == 2 and all(step.kernel.work.ordered for step in writers)

@@ -83,6 +83,10 @@ class BufferView:
     def shifted(self, offsets: Sequence[Size], shape: Shape) -> BufferView:
         return self.through(Shift(tuple(offsets)), *offsets, *shape)
 
+    def is_at(self, other: BufferView, shape: Shape) -> bool:
+        index = generic_index(shape)
+        return self.buffer is other.buffer and self.address(index) == other.address(index)
+
     def is_dense(self, shape: Shape) -> bool:
         """Whether the value lies in row-major order with no gaps."""
         index = generic_index(shape)

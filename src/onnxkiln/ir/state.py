@@ -13,7 +13,7 @@ from onnxkiln.ir.graph import Fact, Prim, Value, numbers
 class Write(Prim):
     """Put the second operand into the first, an input, from `corner` on. The result is that same input.
 
-    It must write only to a part that is not in use. A run that fails then leaves the state as it was.
+    It must write only where no carried value lies. A run that fails then leaves the state as it was.
     """
 
     pure: ClassVar[bool] = False

@@ -57,11 +57,19 @@ class Carry:
     store: Store | None
     is_constant: bool
     """Whether the model hands it back unchanged."""
+    mirrored_axes: int = 0
+    """If the model only replaces some of its rows: how many leading axes number those.
+
+    The value then has a mirror, which lags one call behind. The program takes the mirror and the rows that
+    it lacks, brings it up to date, and replaces rows there. It gives those rows' numbers in place of the
+    value, and the two change places.
+    """
 
 
 @dataclass(frozen=True)
 class StreamPlan:
-    """The stream's program takes the fed inputs, each carried value or its window, and then the stores.
+    """The stream's program takes the fed inputs, each carried value or its window, the stores, and then
+    each mirror with the rows that it lacks.
 
     It gives the `plain` outputs, and then the next value or window of each carry that is not constant.
     """

@@ -8,16 +8,18 @@ import numpy as np
 
 from onnxkiln import dims
 from onnxkiln import tensor as tn
-from onnxkiln.base.dtypes import UINT8, Port
+from onnxkiln.base.dtypes import INT64, UINT8, Port
 from onnxkiln.dims import Size
 from onnxkiln.frontend.graph import Graph, Node
 from onnxkiln.ir.graph import Value
-from onnxkiln.ir.indexing import Concat, Slice
+from onnxkiln.ir.indexing import Concat, Gather, Scatter, Slice
 from onnxkiln.ir.state import Room, Write
 from onnxkiln.ops.registry import Operator
 from onnxkiln.streams.carries import NO_ROOM, Carry, Store, StreamPlan
 from onnxkiln.tensor import Tensor, trace
 from onnxkiln.tensor.core import apply
+
+_MIRROR_PORTS = ("the latest value", "the mirror", "the rows that lag", "the next rows that lag")
 
 
 class Growth(NamedTuple):
@@ -44,11 +46,30 @@ def growth_of(past: Value, present: Value) -> Growth | None:
     return Growth(joined, axis, joined.node.inputs[1:], starts[axis])
 
 
+def replaced_rows(past: Value, present: Value) -> list[Value]:
+    """The indices, if the next value is the last one with some rows replaced."""
+    node = present.node
+    is_update = node is not None and node.prim == Scatter(past.shape, None) and node.inputs[0] is past
+    return list(node.inputs[2:]) if node and is_update else []
+
+
 def stream_graph(graph: Graph, plan: StreamPlan) -> Graph:
     """With the ports that `StreamPlan` describes."""
     states, stores, before, after, results = [], [], [], [], []
+    mirrors: list[Port] = []
     for carry in plan.carries:
         name, store = carry.port.name, carry.store
+        if axes := carry.mirrored_axes:
+            latest, mirror, lacking, following = (
+                _unused(f"{what} of {name}", graph) for what in _MIRROR_PORTS
+            )
+            label = f"the carried value '{name}'"
+            before.append(_node(label, partial(_catch_up, axes), (mirror, latest, lacking), name))
+            after.append(_node(label, partial(_keep_mirror, axes), (name, carry.output), following))
+            states.append(replace(carry.port, name=latest))
+            mirrors += [replace(carry.port, name=mirror), Port(lacking, INT64, (None,))]
+            results.append(following)
+            continue
         if store is None:
             states.append(carry.port)
             results += [] if carry.is_constant else [carry.output]
@@ -61,7 +82,9 @@ def stream_graph(graph: Graph, plan: StreamPlan) -> Graph:
         states.append(window)
         stores.append(buffer)
         results.append(following)
-    whole = replace(graph, inputs=(*plan.fed, *states, *stores), nodes=(*before, *graph.nodes, *after))
+    whole = replace(
+        graph, inputs=(*plan.fed, *states, *stores, *mirrors), nodes=(*before, *graph.nodes, *after)
+    )
     return whole.pruned([*plan.plain, *results])
 
 
@@ -108,6 +131,25 @@ def _keep(store: Store, buffer: Tensor, window: Tensor, past: Tensor, present: T
         tracer.record(Room(fits, NO_ROOM, (steps,)), (), key=(Room, fits))
     apply(Write(_along(store, end, [0] * buffer.rank)), buffer, new)
     return tn.full([start, present.shape[store.axis], 0], 0, UINT8)
+
+
+def _catch_up(axes: int, mirror: Tensor, latest: Tensor, lacking: Tensor) -> Tensor:
+    shape = [dims.product(mirror.shape[:axes]), *mirror.shape[axes:]]
+    updates = apply(Gather((lacking.size, *shape[1:]), 0), tn.reshape(latest, shape), lacking)
+    rows = apply(Scatter(tuple(shape), None), tn.reshape(mirror, shape), updates, lacking)
+    return apply(Write((0,) * mirror.rank), mirror, tn.reshape(rows, mirror.shape))
+
+
+def _keep_mirror(axes: int, past: Tensor, present: Tensor) -> Tensor:
+    """At least one row is named, since a program assumes that no axis is empty."""
+    apply(Write((0,) * past.rank), past, present)
+    indices = replaced_rows(past.value, present.value)
+    if len(indices) != axes:
+        return tn.iota(dims.product(past.shape[:axes]))
+    rows = tn.scalar(0, INT64)
+    for index, length in zip(indices, past.shape):
+        rows = rows * length + Tensor(index)
+    return tn.pad(tn.reshape(rows, [rows.size]), [(0, 1)])
 
 
 def _along(store: Store, size: Size, others: list[Size]) -> tuple[Size, ...]:

@@ -44,13 +44,18 @@ class Streaming:
     model: Callable[[], Graph]
     request: Request
     in_place: bool
+    """Whether values that grow or slide get stores."""
+    mirrors: bool = False
+    """Whether values whose rows are replaced get mirrors."""
 
     def plan(self) -> StreamPlan:
         from onnxkiln.streams.planning import plan_stream
 
         graph, carried, firsts = self._carrying
         outputs = tuple(dict.fromkeys(port.name for port in self.model().outputs))
-        return plan_stream(graph, carried, firsts=firsts, outputs=outputs, in_place=self.in_place)
+        return plan_stream(
+            graph, carried, firsts=firsts, outputs=outputs, in_place=self.in_place, mirrors=self.mirrors
+        )
 
     def graph(self, plan: StreamPlan) -> Graph:
         from onnxkiln.streams.in_place import stream_graph

@@ -1,5 +1,6 @@
 """Find out, from a model's primitives, how each carried value changes from one call to the next."""
 
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -15,7 +16,7 @@ from onnxkiln.frontend.graph import Graph
 from onnxkiln.ir.graph import Value
 from onnxkiln.runtime.plan import plan_execution
 from onnxkiln.streams.carries import Carry, FedAxis, Store, StreamPlan
-from onnxkiln.streams.in_place import Growth, growth_of
+from onnxkiln.streams.in_place import Growth, growth_of, replaced_rows
 
 
 def plan_stream(
@@ -25,6 +26,7 @@ def plan_stream(
     firsts: Mapping[str, Array],
     outputs: tuple[str, ...],
     in_place: bool,
+    mirrors: bool,
 ) -> StreamPlan:
     """`graph` has the carried inputs among its own, and `firsts` has the first values that it comes with."""
     ports, names = {port.name: port for port in graph.inputs}, [port.name for port in graph.outputs]
@@ -34,7 +36,7 @@ def plan_stream(
         if output not in names:
             raise InputError(f"the model has no output {output!r} to carry; its outputs are {names}")
     fed = tuple(port for port in graph.inputs if port.name not in carried)
-    params, results = _traced(graph)
+    params, results, readers = _traced(graph)
     carries = []
     for name, output in carried.items():
         past, present = params.get(name), results.get(output)
@@ -43,20 +45,24 @@ def plan_stream(
         keeps = in_place and growth is not None and dtypes.is_numeric(growth.joined.dtype)
         store = _store(port, growth) if keeps and growth else None
         shape = _first_shape(port, fed, growth)
-        carries.append(
-            Carry(port, output, shape, firsts.get(name), store, past is not None and past is present)
-        )
+        is_alone = mirrors and past is not None and readers[past] == 1 and dtypes.is_numeric(past.dtype)
+        axes = len(replaced_rows(past, present)) if is_alone and past and present else 0
+        is_constant = past is not None and past is present
+        carries.append(Carry(port, output, shape, firsts.get(name), store, is_constant, axes))
     return StreamPlan(fed, outputs, tuple(carries), graph.is_seeded)
 
 
-def _traced(graph: Graph) -> tuple[dict[str, Value], dict[str, Value]]:
-    """The inputs and the outputs by name. There are none unless the graph is traced in one piece."""
+def _traced(graph: Graph) -> tuple[dict[str, Value], dict[str, Value], Counter[Value]]:
+    """The inputs and outputs by name, and each value's uses. Empty, unless it is traced in one piece."""
     with suppress(OperandError):
         whole = plan_execution(graph).whole
         if whole and all(item is True for item in whole.nesting):
-            params = dict(zip((port.name for port in graph.inputs), whole.region.params))
-            return params, dict(zip((port.name for port in graph.outputs), whole.region.results))
-    return {}, {}
+            region = whole.region
+            params = dict(zip((port.name for port in graph.inputs), region.params))
+            results = dict(zip((port.name for port in graph.outputs), region.results))
+            uses = Counter([*region.results, *(x for node in region.nodes for x in node.operands())])
+            return params, results, uses
+    return {}, {}, Counter()
 
 
 def _with_known_lengths(port: Port, output: str, present: Value | None, growth: Growth | None) -> Port:

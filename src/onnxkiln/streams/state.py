@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from onnxkiln.base.dtypes import UINT8, Array
+from onnxkiln.base.dtypes import INT64, UINT8, Array
 from onnxkiln.base.items import leaves
 from onnxkiln.errors import OperandError
 from onnxkiln.runtime.jit.weights import aligned_bytes
@@ -23,6 +23,8 @@ class State(NamedTuple):
     """For each carry: its value or, if it has a store, its window."""
     buffers: list[Array]
     """For each carry that has a store. A run writes only outside the windows."""
+    mirrors: list[Array]
+    """For each carry that has one: the mirror, and then the rows that it lacks."""
 
     @classmethod
     def of(cls, carries: Sequence[Carry], values: Sequence[Any], limit: int) -> Self:
@@ -31,7 +33,30 @@ class State(NamedTuple):
         for carry, value in zip(carries, values):
             own.append(deepcopy(value) if carry.store is None else _window(value.shape[carry.store.axis]))
             buffers += [] if carry.store is None else [value.transpose(carry.store.order)]
-        return cls(carries, own, buffers).with_room(0, limit, everywhere=True)
+        return cls(carries, own, buffers, []).copy(limit)
+
+    def copy(self, limit: int) -> Self:
+        """With its own copy of whatever a run writes to, and mirrors that lack nothing."""
+        values = [x.copy() if carry.mirrored_axes else x for carry, x in zip(self.carries, self.values)]
+        return self._replace(values=values).with_new_mirrors().with_room(0, limit, everywhere=True)
+
+    def with_new_mirrors(self) -> Self:
+        mirrored = (x for carry, x in zip(self.carries, self.values) if carry.mirrored_axes)
+        return self._replace(
+            mirrors=[y for x in mirrored for y in (x.copy(), np.zeros(min(x.size, 1), INT64))]
+        )
+
+    def advanced(self, results: Sequence[Any]) -> Self:
+        """From what a run gives for each carry that is not constant."""
+        values, mirrors = list(self.values), list[Array]()
+        changing = (i for i, carry in enumerate(self.carries) if not carry.is_constant)
+        for i, result in zip(changing, results):
+            if self.carries[i].mirrored_axes:
+                values[i] = self.mirrors[len(mirrors)]
+                mirrors += [self.values[i], result]
+            else:
+                values[i] = result
+        return type(self)(self.carries, values, self.buffers, mirrors)
 
     def stored(self) -> list[tuple[int, Store, Array]]:
         """For each store: its carry's position, and its buffer."""
@@ -68,7 +93,7 @@ class State(NamedTuple):
                     aligned_bytes(math.prod(shape) * buffer.itemsize).view(buffer.dtype).reshape(shape)
                 )
                 _held(store, buffers[at], values[i])[...] = _held(store, buffer, self.values[i])
-        return type(self)(self.carries, values, buffers)
+        return self._replace(values=values, buffers=buffers)
 
     def check_size(self, limit: int, shapes: Sequence[Sequence[int]] | None = None) -> None:
         if (nbytes := self._bytes(shapes or [buffer.shape for buffer in self.buffers])) > limit:
@@ -87,7 +112,7 @@ class State(NamedTuple):
 
     def _bytes(self, shapes: Sequence[Sequence[int]]) -> int:
         stores = sum(math.prod(shape) * buffer.itemsize for shape, buffer in zip(shapes, self.buffers))
-        return stores + sum(x.nbytes for x in leaves(self.values))
+        return stores + sum(x.nbytes for x in leaves([*self.values, *self.mirrors]))
 
 
 def _window(length: int) -> Array:

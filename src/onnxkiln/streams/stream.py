@@ -32,12 +32,13 @@ class Stream:
         self._runner, self._lock = runner, threading.Lock()
         carries = runner.plan.carries
         self._initial = _checked_initial(carries, initial)
-        self._changing = [i for i, carry in enumerate(carries) if not carry.is_constant]
         self._varies_in_size = any(carry.store is None and not _is_fixed(carry) for carry in carries)
         self._plain = {name: position for position, name in enumerate(runner.plan.plain)}
         self._carried = {carry.output: i for i, carry in enumerate(carries)}
         self._state: State | None = None
         """None until the first call, whose feeds may decide the length of the batch."""
+        self._was_cut_short = False
+        """Whether the last call failed, and so may have left anything in the mirrors."""
         self._first_state({})
 
     def run(
@@ -52,15 +53,20 @@ class Stream:
                 return self.run(output_names, input_feed)
         names, given = self._checked_names(output_names), self._checked_feeds(input_feed)
         with self._lock:
-            results, state = self._advance(self._state or self._first_state(given), list(given.values()))
+            state = self._state or self._first_state(given)
+            if self._was_cut_short:
+                state = state.with_new_mirrors()
+            self._was_cut_short = True
+            results, state = self._advance(state, list(given.values()))
             outputs = self._picked(names, results, state)
-            self._state = state
+            self._state, self._was_cut_short = state, False
         return outputs
 
     def state(self) -> dict[str, Any]:
         """Copies of the carried values, by the names of the inputs that they feed."""
-        state = self._state or self._first_state({})
-        copies = state.copies(range(len(state.carries)))
+        with self._lock:
+            state = self._state or self._first_state({})
+            copies = state.copies(range(len(state.carries)))
         return {carry.port.name: dtypes.unboxed(value) for carry, value in zip(state.carries, copies)}
 
     def reset(self) -> None:
@@ -69,10 +75,10 @@ class Stream:
             self._state = None
 
     def copy(self) -> Self:
-        other, state = object.__new__(type(self)), self._state
-        vars(other).update(vars(self), _lock=threading.Lock(), _state=None)
-        if state is not None:
-            other._state = state.with_room(0, self._runner.memory_limit, everywhere=True)
+        other = object.__new__(type(self))
+        with self._lock:
+            state = self._state and self._state.copy(self._runner.memory_limit)
+        vars(other).update(vars(self), _lock=threading.Lock(), _state=state)
         return other
 
     __copy__ = copy
@@ -89,16 +95,13 @@ class Stream:
         with numbered, limits.memory(runner.memory_limit):
             while True:
                 try:
-                    results = runner.run([*fed, *state.values, *state.buffers])
+                    results = runner.run([*fed, *state.values, *state.buffers, *state.mirrors])
                     break
                 except OperandError as error:
                     if (steps := steps_wanted(error)) is None:
                         raise
                 state = state.with_room(steps, runner.memory_limit)
-        values = list(state.values)
-        for i, value in zip(self._changing, results[len(self._plain) :]):
-            values[i] = value
-        state = State(state.carries, values, state.buffers)
+        state = state.advanced(results[len(self._plain) :])
         if self._varies_in_size:
             state.check_size(runner.memory_limit)
         return results, state

@@ -79,7 +79,8 @@ class _Planner:
             (placement.assign(x, Buffer(kinds.get(x, "input"), x.dtype, x.size)), x.shape)
             for x in root.params
         ]
-        placement.views.update({node.outputs[0]: placement.views[node.inputs[0]] for node in writes})
+        for node in writes:
+            placement.views[node.outputs[0]] = placement.views[node.inputs[0]]
         outputs = []
         for y in root.results:
             is_planned = all(map(placement.is_known_at_entry, dims.symbols_of(*y.shape)))
@@ -140,6 +141,8 @@ class _Planner:
             case Scatter():
                 x, updates, *_ = node.inputs
                 updating = self._start(FusionGroup(updates, view, (), node.origin, copies=True, scatter=node))
+                if view.buffer.kind == "state" and self._placement.preview(x).is_at(view, x.shape):
+                    return [updating]
                 return [*self._deliver(x, replace(view, overwritten=True), node.origin), updating]
         return [self._start(FusionGroup(node.outputs[0], view, (), node.origin))]
 
