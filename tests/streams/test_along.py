@@ -1,13 +1,16 @@
+import io
 import itertools
+from functools import partial
 
 import numpy as np
 import onnx
 import pytest
-from support import assert_same, by_onnxruntime, ints, model, node, normal
+from support import assert_same, by_onnxruntime, ints, model, node, normal, package
 
+from onnxkiln import InferenceSession
 from onnxkiln.compiler.tracing import trace
 from onnxkiln.errors import InputError, OperandError, UnsupportedError
-from onnxkiln.frontend.source import Source, read_graph
+from onnxkiln.frontend.source import read_graph
 from onnxkiln.ir.indexing import Concat, Slice
 from onnxkiln.ir.kernels import Conv
 from onnxkiln.runtime.interpreter import Interpreter
@@ -22,20 +25,7 @@ CUTS = [0, 1, 1, 0, 2, 7, 1, 3, 16, 0, 5]
 
 def open_stream(proto, along, engine):
     """A function from a block's feeds to its outputs."""
-    graph, carried, initial = blockwise(read_graph(proto), along)
-    if engine == "numpy":
-        run = Interpreter(graph)
-    else:
-        run = NativeEngine(Source.of(proto), 1, strict=True).dispatcher(lambda: graph)
-    state = dict(initial)
-
-    def call(feeds):
-        results = run([np.array((feeds | state)[port.name], order="C") for port in graph.inputs])
-        named = {port.name: y for port, y in zip(graph.outputs, results)}
-        state.update({name: named[following] for name, following in carried.items()})
-        return results[: len(proto.graph.output)]
-
-    return call
+    return partial(InferenceSession(proto, engine=engine).stream(along=along).run, None)
 
 
 def check_blocks(proto, feeds, along=None, axes=(2,), engines=("numpy",), cuts=CUTS, whole=by_onnxruntime):
@@ -161,6 +151,7 @@ LAYERS = {
     "sum": lambda net, x: net.add("Sin", net.add("CumSum", x, np.int64(2))),
     "exclusive sum": lambda net, x: net.add("Sin", net.add("CumSum", x, np.int64(-1), exclusive=1)),
     "softmax": lambda net, x: net.add("Softmax", x, axis=1),
+    "sorted": lambda net, x: net.add("TopK", x, ints(CHANNELS), axis=1, outputs=2)[0],
     "rnn": lambda net, x: net.recurrent(x, "RNN")[0],
     "gru": lambda net, x: net.recurrent(x, "GRU")[0],
     "lstm": lambda net, x: net.recurrent(x, "LSTM")[0],
@@ -234,7 +225,7 @@ def test_outputs_without_the_axis_give_their_value_so_far():
     y, last = net.recurrent(net.conv("x"), "GRU", "h")
     latest = net.add("Relu", net.add("Gather", y, np.int64(-1), axis=2))
     feeds = {"x": signal(), "h": normal(1, 2, CHANNELS)}
-    proto = net.model(y, last, latest, net.crop(y, -3), feeds=feeds)
+    proto = net.model(y, last, latest, net.add("Add", net.crop(y, -3), normal(3)), feeds=feeds)
     check_blocks(proto, feeds, axes=[2, None, None, None], engines=["numpy", "native"])
 
 
@@ -270,6 +261,64 @@ def test_two_signals_and_a_table():
         open_stream(proto, {"x": 2, "ids": 1}, "numpy")(feeds | {"x": signal(3)})
     with pytest.raises(OperandError, match=r"\(Gather\).*out of range"):
         open_stream(proto, {"x": 2, "ids": 1}, "numpy")(feeds | {"ids": feeds["ids"] + 1})
+
+
+def test_one_compilation_serves_blocks_that_are_empty_or_give_nothing(monkeypatch):
+    compilations, executable = [], NativeEngine.executable
+    monkeypatch.setattr(NativeEngine, "executable", lambda *a: compilations.append(a) or executable(*a))
+    proto = built(lambda net, x: net.conv(net.conv(net.add("Relu", x), 4, strides=[3])))
+    check_blocks(proto, {"x": signal()}, engines=["native"])
+    assert len(compilations) == 2  # the session's own program, and the stream's
+
+
+def test_a_scan_beside_a_branch_and_a_loop_that_lack_the_axis():
+    proto = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 22]>
+        smooth (float[time, 3] x, float[3] first, bool slow, int64 n) => (float[time, 3] y, float[3] last) {
+            base = If(slow) <
+                then_branch = a () => (float r) { r = Constant<value_float = 0.9>() },
+                else_branch = b () => (float r) { r = Constant<value_float = 0.5>() }
+            >
+            rate = Loop(n, "", base) <body = square (int64 i, bool on, float r) => (bool go, float s) {
+                go = Identity(on)
+                s = Mul(r, r)
+            }>
+            last, y = Scan(first, x) <
+                num_scan_inputs = 1,
+                body = step (float[3] old, float[3] row) => (float[3] new, float[3] shown) {
+                    kept = Mul(old, rate)
+                    new = Add(kept, row)
+                    shown = Tanh(new)
+                }
+            >
+        }
+    """)
+    feeds = {"x": normal(48, 3), "first": normal(3), "slow": np.array(True), "n": np.array(2)}
+    check_blocks(proto, feeds, {"x": 0}, [0, None], engines=["numpy", "native"])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("is_free", [True, False])
+def test_a_network_that_pytorch_exported(is_free):
+    torch = package("torch")
+
+    class Codec(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.chopped = torch.nn.Conv1d(CHANNELS, 4, 3, padding=4, dilation=2)
+            self.down, self.up = torch.nn.Conv1d(4, 4, 4, 2), torch.nn.ConvTranspose1d(4, 4, 4, 2)
+            self.lstm, self.dense = torch.nn.LSTM(4, 4, batch_first=True), torch.nn.Linear(4, 4)
+
+        def forward(self, x):
+            y = self.down(torch.nn.functional.pad(self.chopped(x)[..., :-4].relu(), (2, 0)))
+            batch, channels, steps = y.shape
+            rows = self.lstm(y.transpose(1, 2))[0].reshape(batch * steps, channels)
+            return self.up(y + self.dense(rows).view(batch, steps, channels).transpose(1, 2))[..., :-2]
+
+    file, axes = io.BytesIO(), {"x": {0: "batch", 2: "time"}} if is_free else None
+    example = (torch.from_numpy(signal()),)
+    torch.onnx.export(Codec().eval(), example, file, input_names=["x"], dynamic_axes=axes, dynamo=False)
+    check_blocks(onnx.load_from_string(file.getvalue()), {"x": signal()})
 
 
 def scaled_by_length(net, x):

@@ -174,7 +174,7 @@ def test_the_memory_limit_counts_the_state(engine):
         ({"carried": {"nothing": "hn"}}, "no input 'nothing' to carry"),
         ({"carried": {"h0": "nothing"}}, "no output 'nothing' to carry"),
         ({"carried": {"h0": "y"}}, "'y' is float32 .* cannot feed 'h0'"),
-        ({"carried": ["h0"]}, "expected a dictionary"),
+        ({"carried": ["h0"]}, "`carried` must map input names"),
         ({"carried": {}}, "nothing is carried"),
         ({"initial": {"x": 0}}, "'x', which is not carried"),
         ({"initial": {"h0": np.zeros((1, 2, 7), np.float32)}}, r"'h0' has shape \[1, 2, 7\]"),

@@ -103,9 +103,9 @@ class Stuck(Exception):
 
 def trace(graph: Graph, specs: Sequence[InputSpec], *, optimistic: bool) -> Traced:
     """An optimistic trace assumes that no axis is empty, except for that of a cache, which starts so."""
-    traced = _trace(graph, specs, optimistic, frozenset())
+    traced = _trace(graph, specs, optimistic, graph.often_empty)
     caches = _cache_lengths(traced.region) if optimistic else None
-    return _trace(graph, specs, optimistic, caches) if caches else traced
+    return _trace(graph, specs, optimistic, caches | graph.often_empty) if caches else traced
 
 
 def _cache_lengths(root: Region) -> set[str]:

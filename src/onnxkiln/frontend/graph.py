@@ -54,6 +54,8 @@ class Graph:
     overridable: tuple[Port, ...] = ()
     """Inputs that have an initializer as their default."""
     opsets: Mapping[str, int] = field(default_factory=dict)
+    often_empty: frozenset[str] = frozenset()
+    """The names of the inputs' axes that no compilation should assume to be longer than 0."""
 
     @cached_property
     def names(self) -> frozenset[str]:

@@ -63,7 +63,10 @@ def blockwise(graph: Graph, along: Mapping[str, int]) -> Blockwise:
         outputs.append(Port(carried[name], state.initial.dtype, shape))
     reads, writes = (tuple(port.name for port in ports) for ports in (inputs, outputs))
     node = Node("the stream", reads, writes, {}, Operator(1, program.run, widen=False), None)
-    return Blockwise(Graph(tuple(inputs), tuple(outputs), (node,), {}, opsets=graph.opsets), carried, initial)
+    new = Graph(
+        tuple(inputs), tuple(outputs), (node,), {}, opsets=graph.opsets, often_empty=frozenset([time])
+    )
+    return Blockwise(new, carried, initial)
 
 
 def _traced(graph: Graph, time: str) -> Region:

@@ -26,7 +26,7 @@ def checked_axes(graph: Graph, along: Mapping[str, int]) -> dict[str, int]:
             raise UnsupportedError(
                 f"to run on blocks, the input '{port.name}' must be a tensor of known rank"
             )
-    axes = {}
+    axes: dict[str, int] = {}
     for name, axis in along.items():
         if name not in ports:
             raise InputError(f"along names {name!r}, but the inputs are {', '.join(map(repr, ports))}")
@@ -51,7 +51,7 @@ def with_free_length(graph: Graph, axes: Mapping[str, int]) -> tuple[Graph, str]
             return time
         if isinstance(length, str) and length and length in declared:
             raise InputError(
-                f"axis {axis} of the input '{port.name}' has the signal's length '{length}', but is not in along"
+                f"axis {axis} of the input '{port.name}' has the length '{length}' too, but is not in along"
             )
         return unused(f"{port.name}.{axis}", taken) if length is None or length == "" else length
 

@@ -1,6 +1,7 @@
 """Go through a whole model's primitives, and find for each the rule that runs it on blocks."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from onnxkiln import dims
 from onnxkiln.base.dtypes import BOOL
 from onnxkiln.dims import Symbol
-from onnxkiln.ir.control import Check, Guard, Loop, Read
+from onnxkiln.ir.control import Check, FromSizes, Guard, Loop, Read
 from onnxkiln.ir.elementwise import Cast, Cumulate, Reduce
 from onnxkiln.ir.fourier import Fourier
 from onnxkiln.ir.graph import Node, Region, Value
@@ -59,7 +60,7 @@ class _Rules:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self.verdicts: dict[Value | Symbol, Refusal] = {}
-        """Truths that hold for a signal if they hold for each block. They may be checked, and nothing else."""
+        """Truths that hold for a signal if they hold for each block. They may only be checked."""
 
     def step_for(self, node: Node) -> Step | None:
         plan, prim = self._plan, node.prim
@@ -109,13 +110,20 @@ class _Rules:
 
     def _without_axis(self, node: Node, summary: Refusal | None) -> Step:
         plan = self._plan
+        is_length = isinstance(node.prim, FromSizes)
         if summary is None and plan.time in node.symbols():
+            if not is_length:
+                raise Refusal("it fits only signals of a limited length")
             summary = Refusal("the length of the whole axis is used as a number", node.origin)
         if summary is not None:
             if node.prim.defines:
                 raise summary
             plan.summaries.update(dict.fromkeys(node.outputs, summary))
-        return partial(Call.repeat, node=node)
+        if summary is None or is_length:
+            return partial(Call.repeat, node=node)
+        # The last steps have the shape that they have in a long signal, which is all that the checks cover.
+        length = {plan.time: example(plan.conditions) or 0}
+        return lambda call: replace(call, sizes=call.sizes | length).repeat(node)
 
     def _condition(self, node: Node, prim: Check | Guard) -> Step | None:
         """A condition on the length is one on the whole signal. No block has to meet it."""
@@ -150,7 +158,7 @@ class _Rules:
                 call.values[node.outputs[0]] = call.compute(prim, [block])
 
             return step
-        used = (*node.operands(), *node.symbols()) if self.verdicts else ()
+        used: list[Value | Symbol] = [*node.operands(), *node.symbols()] if self.verdicts else []
         refusal = next((self.verdicts[item] for item in used if item in self.verdicts), None)
         if refusal is None:
             return None

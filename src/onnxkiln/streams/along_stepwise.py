@@ -11,7 +11,7 @@ from onnxkiln.ir.determinant import Determinant
 from onnxkiln.ir.elementwise import Bitcast, Cast, Cumulate, Iota, Map, Reduce
 from onnxkiln.ir.fourier import Fourier
 from onnxkiln.ir.graph import Node
-from onnxkiln.ir.indexing import Bound, Broadcast, Concat, Gather, Pad, Slice, Transpose, Windows
+from onnxkiln.ir.indexing import Bound, Broadcast, Concat, Gather, Pad, Reshape, Slice, Transpose, Windows
 from onnxkiln.ir.kernels import Conv, ConvTranspose, MatMul
 from onnxkiln.ir.ordering import Argsort
 from onnxkiln.ir.overlap import OverlapAdd
@@ -19,7 +19,7 @@ from onnxkiln.ir.trees import Trees
 from onnxkiln.streams.along_calls import Call, reshaped
 from onnxkiln.streams.along_lengths import Refusal, is_timed, so_far
 from onnxkiln.streams.along_plan import Plan, Step, keep
-from onnxkiln.streams.along_signals import Frame, Place, replaced
+from onnxkiln.streams.along_signals import Frame, Place, Signal, replaced
 
 ACROSS = "it works across the whole axis"
 
@@ -51,7 +51,24 @@ def moved_axis(plan: Plan, node: Node, position: int, axis: int) -> int | None:
             return first + axis
         case Gather(_, first) if not first <= axis < first + len(node.inputs) - 1:
             return axis if axis < first else aligned
+        case Gather(_, first) if index := _own_positions(plan, node):
+            return first + index.place.axis
     return None
+
+
+def _own_positions(plan: Plan, node: Node) -> Signal | None:
+    """The index of a Gather on its data's time axis, if that only says for each step where it is."""
+    if not isinstance(node.prim, Gather) or (x := plan.signals.get(node.inputs[0])) is None:
+        return None
+    if not 0 <= x.place.axis - node.prim.axis < len(node.inputs) - 1:
+        return None
+    value = node.inputs[1 + x.place.axis - node.prim.axis]
+    index, maker = plan.signals.get(value), value.node
+    if maker is not None and isinstance(maker.prim, Reshape):
+        maker = maker.inputs[0].node
+    if index is None or maker is None or not isinstance(maker.prim, Iota) or not x.place.is_plain:
+        return None
+    return index if plan.long(maker.prim.length) == index.shape[index.place.axis] else None
 
 
 def stepwise(plan: Plan, node: Node) -> Step | None:
@@ -71,10 +88,13 @@ def stepwise(plan: Plan, node: Node) -> Step | None:
     else:
         result = plan.add_signal(node, places.pop(), plan.common_frame(operands))
     blank = np.zeros((), np.int64) if isinstance(prim, Bound) and result.frame.first < 0 else None
+    index = _own_positions(plan, node)
 
     def step(call: Call) -> None:
         start, count = call.span(result.frame)
         blocks = {x.value: call.read(x, start, count, blank) for x in operands}
+        if index is not None:
+            blocks[index.value] -= start
         inputs = [blocks[x] if x in blocks else call.get(x) for x in node.inputs]
         sized = {"shape": call.shape_of(result, count)} if hasattr(prim, "shape") else {}
         call.write(result, call.compute(prim, inputs, **sized), count)

@@ -140,8 +140,8 @@ def _last_steps(plan: Plan, node: Node, prim: Slice, x: Signal, first: Size) -> 
     )
 
     def step(call: Call) -> None:
-        shape = call.shape(prim.shape)  # a short signal has fewer steps to give
-        block = call.read(x, after(lowest, call.seen + call.steps) + length - shape[axis], shape[axis])
+        shape = call.shape(plan.shape(node.outputs[0]))
+        block = call.read(x, after(lowest, call.seen + call.steps), length)
         starts = _others(plan, call, prim.starts, axis, 0)
         call.values[node.outputs[0]] = call.compute(prim, [block], shape=shape, starts=starts)
 

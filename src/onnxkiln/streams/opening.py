@@ -26,13 +26,15 @@ class Request(NamedTuple):
     @classmethod
     def of(cls, carried: Any, along: Any) -> Self:
         """With neither, the usual names are paired."""
-        for given, kind, what in ((carried, str, "output names"), (along, int, "axes")):
+        arguments = (("carried", carried, str, "output names"), ("along", along, int, "axes"))
+        for argument, given, kind, what in arguments:
             is_mapping = isinstance(given, Mapping) and all(isinstance(name, str) for name in given)
             if given is not None and not (is_mapping and all(type(x) is kind for x in given.values())):
-                raise InputError(f"expected a dictionary from input names to {what}, found {given!r}")
+                raise InputError(f"`{argument}` must map input names to {what}, but it is {given!r}")
         if not carried and not along and (carried, along) != (None, None):
             raise InputError(
-                "nothing is carried; name some inputs, or pass no arguments to pair the usual ones"
+                "nothing is carried; name some inputs in `carried` or `along`, or pass neither to pair the "
+                "usual names"
             )
         return cls(tuple((carried or {}).items()), tuple((along or {}).items()))
 
