@@ -156,9 +156,8 @@ class _Program:
     def _block(self, inputs: Sequence[Tensor], seen: Size, started: Size) -> list[Tensor]:
         plan, sizes = self._plan, self._sizes(inputs)
         steps = sizes[plan.time]
-        call = Call(
-            steps, seen, started, sizes | {plan.time: seen + steps}, {}, self._histories, self._weights
-        )
+        sizes[plan.time] = seen + steps
+        call = Call(steps, seen, started, {}, self._histories, sizes=sizes, weights=self._weights)
         for state, x in zip(plan.states, inputs[len(self._params) :]):
             call.states[state] = _stretched(x, call.shape(state.shape))
         for param, x in zip(self._params, inputs):

@@ -1,58 +1,36 @@
-"""One call on a block: the whole model's primitives, applied again with the block's sizes.
+"""One call on a block: the whole model's primitives, applied again with the block's sizes."""
 
-It is tensor code, so it computes in the NumPy engine and records primitives under a trace.
-"""
-
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from onnxkiln import dims
 from onnxkiln import tensor as tn
 from onnxkiln.base.dtypes import Array
-from onnxkiln.dims import Shape, Size, Symbol
-from onnxkiln.ir import constants
-from onnxkiln.ir.control import Check, Guard, If, Loop, Read
-from onnxkiln.ir.graph import Node, Prim, Region, Value
+from onnxkiln.dims import Shape, Size
 from onnxkiln.ir.indexing import Concat, Reshape, Slice
-from onnxkiln.ir.kernels import NonZero
 from onnxkiln.streams.along_lengths import after
 from onnxkiln.streams.along_signals import Frame, Signal, State, replaced
-from onnxkiln.tensor import Tensor, trace
+from onnxkiln.tensor import Tensor
 from onnxkiln.tensor.core import apply
+from onnxkiln.tensor.replay import Replay
 
 
 @dataclass
-class Call:
+class Call(Replay):
+    """Among the `values`, a signal is unfolded, with its history before it."""
+
     steps: Size
     """The length of the inputs' block."""
     seen: Size
     """The steps of the calls before."""
     started: Size
     """Whether there was a call before."""
-    sizes: dict[Symbol, Size]
     states: dict[State, Tensor]
     """Each is replaced by its next value in the course of the call."""
     histories: Mapping[Signal, State]
-    weights: dict[Value, Tensor]
-    """The lazy constants that the NumPy engine has computed, in any call."""
-    values: dict[Value, Tensor] = field(default_factory=dict)
-    """A signal is here unfolded, with its history before it."""
 
-    def size(self, size: Size) -> Size:
-        return dims.substitute(size, self.sizes)
-
-    def shape(self, shape: Shape) -> Shape:
-        return tuple(map(self.size, shape))
-
-    def get(self, value: Value) -> Tensor:
-        if not value.is_constant:
-            return self.values[value]
-        if value.data is not None or trace.current() is not None:
-            return Tensor(value)
-        if value not in self.weights:
-            self.weights[value] = tn.constant(constants.evaluate(value))
-        return self.weights[value]
+    def guard(self, condition: Size) -> None:
+        tn.require(condition, "in a stream, free axes cannot be empty or broadcast")
 
     def start(self, frame: Frame) -> Size:
         return after(frame.end, self.seen) - (1 - self.started) * (after(frame.end, 0) - frame.first)
@@ -88,55 +66,6 @@ class Call:
         if folded:
             return place.folded(shape, count)
         return replaced(self.shape(signal.place.unfolded(signal.shape, 0)), signal.place.time, count)
-
-    def compute(self, prim: Prim, operands: Sequence[Tensor], **sized: object) -> Tensor:
-        """Apply one of the model's primitives. `sized` are fields that are in this call's sizes already."""
-        blank = replace(prim, **dict.fromkeys(sized, ()))
-        return apply(replace(blank.with_sizes(self.size), **sized), *operands)
-
-    def repeat(self, node: Node) -> None:
-        """Run a node that has no signal among its operands or its results."""
-        prim, operands = node.prim, [self.get(x) for x in node.inputs]
-        results: Sequence[Tensor] = ()
-        match prim:
-            case Check(condition, message, details):
-                tn.require(self.size(condition), message, *self.shape(details))
-            case Guard(condition):
-                tn.require(self.size(condition), "in a stream, free axes cannot be empty or broadcast")
-            case Read(fresh):
-                self.sizes.update(zip(fresh, operands[0].sizes()))
-            case NonZero():
-                results = [tn.nonzero(operands[0])]
-            case If():
-                results = tn.cond(operands[0], *(partial(self._region, region) for region in node.regions))
-            case Loop(_, _, limit):
-                most = None if limit is None else self.size(limit)
-                finals, stacks = tn.loop(most, operands[0], operands[1:], partial(self._iteration, node))
-                results = [*finals, *stacks]
-            case _:
-                results = [self.compute(prim, operands)]
-        self.bind(node.outputs, results, prim.defines)
-
-    def bind(self, values: Sequence[Value], tensors: Sequence[Tensor], fresh: Sequence[Symbol] = ()) -> None:
-        for value, x in zip(values, tensors):
-            self.values[value] = x
-            for length, actual in zip(value.shape, x.shape) if fresh else ():
-                if isinstance(symbol := dims.lone_atom(length), Symbol) and symbol in fresh:
-                    self.sizes[symbol] = actual
-
-    def _region(self, region: Region) -> list[Tensor]:
-        for node in region.nodes:
-            self.repeat(node)
-        return [self.get(y) for y in region.results]
-
-    def _iteration(
-        self, node: Node, counter: Size, states: list[Tensor]
-    ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        assert isinstance(node.prim, Loop)
-        self.sizes[node.prim.counter] = counter
-        self.bind(node.regions[0].params, states, node.prim.fresh)
-        going, *results = self._region(node.regions[0])
-        return going, results[: len(states)], results[len(states) :]
 
 
 # The plan has proved what the tensor API would check or assume.
