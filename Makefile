@@ -28,6 +28,7 @@ bench: .venv/.bench
 	$(BIN)/python benchmarks/layers.py
 	$(BIN)/python benchmarks/layers.py --products
 	$(BIN)/python benchmarks/decoding.py
+	$(BIN)/python benchmarks/gradients.py
 	$(BIN)/python benchmarks/trees.py
 	$(BIN)/python benchmarks/trees.py --loading
 	$(BIN)/python benchmarks/scoring.py

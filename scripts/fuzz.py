@@ -22,13 +22,30 @@ from queue import SimpleQueue
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # each core has a worker already
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from compiler import damage, trial
+from compiler import damage, test_quantized_graphs, trial
+from streams import test_along
 
 from onnxkiln.ort.options import usable_cores
 
 SECONDS_FOR_A_GRAPH = 300
+OTHER_KINDS_EVERY = 25
 GRAPHS_FOR_A_WORKER = 500
 GRAPHS_FOR_A_CACHE = 50  # so that none reaches its size limit
+
+
+def any_kind(seed, folder):
+    """Some seeds also bring a quantised network, or a model of signals as a stream."""
+    notes = trial.trial(seed, folder)
+    if seed % OTHER_KINDS_EVERY == 2:
+        test_quantized_graphs.test_each_layer_is_within_a_step_of_its_float_result(seed)
+        notes["a quantised network besides"] += 1
+    if seed % OTHER_KINDS_EVERY == 3:
+        proto, feeds, cuts = test_along.random_stack(seed)
+        test_along.check_blocks(
+            proto, feeds, cuts=cuts, engines=["numpy", "native"], whole=test_along.in_one_run
+        )
+        notes["a stream besides"] += 1
+    return notes
 
 
 def attempt(check, seed, scratch, caches):
@@ -81,7 +98,7 @@ def main():
     )
     parser.add_argument("--damage", action="store_true", help=f"try {damage.COPIES} damaged copies of each")
     args = parser.parse_args()
-    check, heading = (damage.trial, "Copies") if args.damage else (trial.trial, "Graphs judged in")
+    check, heading = (damage.trial, "Copies") if args.damage else (any_kind, "Graphs judged in")
     totals, failed, start = Counter(), [], time.monotonic()
     for seed, outcome in outcomes(check, range(args.first, args.first + args.graphs), args.jobs, args.keep):
         if isinstance(outcome, str):

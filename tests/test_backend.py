@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx.backend.test import BackendTest
+from onnx.backend.test.case.model import collect_testcases
 from onnx.backend.test.loader import load_model_tests
 from support import assert_same, model, node, normal
 
@@ -64,6 +65,12 @@ def test_node_case_with_numpy(name):
 @pytest.mark.parametrize("name", SAMPLE)
 def test_node_case_natively(name):
     run_case(CASES[name], "native")
+
+
+@pytest.mark.parametrize("engine", ["numpy", "native"])
+@pytest.mark.parametrize("name", ["test_gradient_of_add", "test_gradient_of_add_and_mul"])
+def test_gradient_case(name, engine):
+    run_case(next(case for case in collect_testcases() if case.name == name), engine)
 
 
 def test_every_value_of_every_node_case_has_a_type():

@@ -28,7 +28,7 @@ def test_no_schema_is_newer_than_the_reviewed_opset_of_its_domain():
     assert newer == []
 
 
-def test_every_operator_but_gradient_has_a_definition_or_a_body_from_opset_7_on():
+def test_every_operator_has_a_definition_or_a_body_from_opset_7_on():
     missing = {
         name
         for (domain, name), schemas in script.history().items()
@@ -37,7 +37,7 @@ def test_every_operator_but_gradient_has_a_definition_or_a_body_from_opset_7_on(
         )
         if script.support(domain, name, opset) is None
     }
-    assert missing == {"Gradient"}
+    assert missing == set()
 
 
 def test_a_schema_that_was_not_reviewed_is_refused_by_name(monkeypatch):

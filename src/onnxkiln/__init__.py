@@ -44,11 +44,17 @@ from onnxkiln.streams.stream import Stream
 if TYPE_CHECKING:
     from onnxkiln.tables import score
     from onnxkiln.tools.comparison import compare
+    from onnxkiln.tools.differentiation import gradient
     from onnxkiln.tools.inspection import inspect
 
 __version__ = "0.1.0"
 
-_ON_DEMAND = {"compare": "tools.comparison", "inspect": "tools.inspection", "score": "tables"}
+_ON_DEMAND = {
+    "compare": "tools.comparison",
+    "gradient": "tools.differentiation",
+    "inspect": "tools.inspection",
+    "score": "tables",
+}
 
 
 def __getattr__(name: str) -> object:
@@ -86,6 +92,7 @@ __all__ = [
     "export",
     "get_available_providers",
     "get_device",
+    "gradient",
     "infer_shapes",
     "infer_sizes",
     "infer_types",

@@ -16,7 +16,8 @@ from onnxkiln.base.dtypes import Array, Port
 from onnxkiln.errors import InputError, OnnxkilnError, OperandError
 from onnxkiln.frontend import archives, calls
 from onnxkiln.frontend.walker import Walker
-from onnxkiln.tensor import Item, Tensor, flow
+from onnxkiln.tensor import Item, Tensor, flow, trace
+from onnxkiln.tensor.packed import PackedSequence
 
 __all__ = ["Map", "Opset", "counted", "load_weights", "slices", "trips"]
 
@@ -124,8 +125,8 @@ class _Rounded(np.ndarray[Any, Any]):
 
 
 def _item(value: Any) -> Item:
-    if value is None:
-        return None
+    if value is None or isinstance(value, Tensor | PackedSequence):
+        return value
     if isinstance(value, _Rounded) and (x := value.unrounded) is not None:
         is_unchanged = (x.shape, x.numpy().tobytes()) == (value.shape, value.tobytes())
         if is_unchanged and x.dtype == value.dtype:
@@ -142,6 +143,8 @@ def _item(value: Any) -> Item:
 
 
 def _value(item: Item) -> Any:
+    if trace.current() is not None:  # a Gradient is recording its body
+        return item
     if item is None or isinstance(item, list):
         return item and list(map(_value, item))
     if item.is_unrounded:

@@ -9,7 +9,7 @@ from multiprocessing import get_context
 from typing import NamedTuple
 
 import numpy as np
-from compiler import judge, long_sums, peer
+from compiler import gradients, judge, long_sums, peer
 from compiler.bounds import Undecided
 from compiler.feeds import KINDS, offset, one_value, roughened
 from compiler.graphs import Grower
@@ -32,6 +32,7 @@ _REFUSALS = (
 )
 _SANITIZED_EVERY = 20
 _LONG_SUM_EVERY = 17
+_GRADIENT_EVERY = 4
 _MOST_BYTES = 1 << 25
 _CPUS = (*[target.this_machine(), target.AVX2] * 2, target.AVX512, target.NEON_DOT, target.BASELINE)
 
@@ -66,6 +67,8 @@ def trial(seed, folder):
         _natively(proto, cases, [first, hostile], seed)
         if seed % _SANITIZED_EVERY == 0:
             notes.add(_exported(proto, cases, hostile, folder))
+    if seed % _GRADIENT_EVERY == 1:
+        notes.add(gradients.trial(grower, proto))
     if seed % _LONG_SUM_EVERY == _LONG_SUM_EVERY - 1:
         long_trial(long_sums.CASES[seed % len(long_sums.CASES)], seed)
         notes.add("a long sum besides")

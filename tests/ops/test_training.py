@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from support import by_reference, check, model, node, normal, symbolic
 
 import onnxkiln
-from onnxkiln.errors import ModelError, UnsupportedError
+from onnxkiln.errors import ModelError
 
 TRAINING = "ai.onnx.preview.training"
 OPTIMIZERS = [
@@ -34,14 +34,8 @@ def test_adagrads_first_step_has_the_length_of_the_decayed_rate(x, count):
     check(model(nodes, feeds, "y s"), feeds, [[x - 0.5 / (1 + count)], [9.0]], rtol=1e-14, atol=1e-15)
 
 
-@pytest.mark.parametrize(
-    ("refused", "error", "message"),
-    [
-        (node("Adam", "r t x x x", "y s", domain=TRAINING), ModelError, "expected 4 and 3"),
-        (node("Gradient", "x", domain=TRAINING, xs=["x"], y="x"), UnsupportedError, "Gradient"),
-    ],
-)
-def test_wrong_counts_and_gradients_are_refused(refused, error, message):
+def test_wrong_counts_are_refused():
     feeds = {"r": np.array(0.1, np.float32), "t": np.array(0), "x": normal(2)}
-    with pytest.raises(error, match=message):
-        onnxkiln.InferenceSession(model([refused], feeds), engine="numpy").run(None, feeds)
+    proto = model([node("Adam", "r t x x x", "y s", domain=TRAINING)], feeds)
+    with pytest.raises(ModelError, match="expected 4 and 3"):
+        onnxkiln.InferenceSession(proto, engine="numpy").run(None, feeds)

@@ -19,6 +19,7 @@ _COMMANDS = {
     "profile": "running:profile",
     "bench": "running:bench",
     "compile": "exporting:command",
+    "gradient": "differentiating:command",
     "cache": "caching:command",
 }
 

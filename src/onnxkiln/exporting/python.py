@@ -13,6 +13,7 @@ from onnxkiln.base.dtypes import Array, MapType, OptionalType, Port, SequenceTyp
 from onnxkiln.errors import InputError, ModelError, UnsupportedError
 from onnxkiln.exporting import python_text as text
 from onnxkiln.frontend import archives, calls
+from onnxkiln.frontend.gradients import is_gradient
 from onnxkiln.frontend.graph import Graph, Node
 from onnxkiln.inference.facts import Facts, infer
 from onnxkiln.ops.registry import ML
@@ -66,6 +67,8 @@ class _Module:
         self._names = text.Identifiers(["np", "eager", "weights", "run", *_OPSET_NAMES.values()])
         self._opsets: dict[str, str] = {}
         self._globals: list[str] = []
+        self._is_recorded = False
+        """In a Gradient's body the values are symbolic, so Python's `if` and `for` cannot read them."""
         # An input whose name is an identifier keeps it, for calls by keyword.
         inputs = sorted((port.name for port in graph.inputs), key=lambda name: not text.is_plain(name))
         self._inputs = {name: self._names.new(name) for name in inputs}
@@ -120,6 +123,8 @@ class _Module:
             case "", "Constant", operator if operator is not None:
                 (value,) = operator([], node.attributes, 1)
                 yield f"{targets[0]} = {self._array(value.numpy(), targets[0])}"
+            case _ if self._is_recorded:
+                yield from self._call(node, scope, targets)
             case "", "If", _:
                 yield from self._if(node, scope, targets)
             case "", "Loop", _:
@@ -144,7 +149,9 @@ class _Module:
                 raise UnsupportedError(f"{node.label}: an attribute named 'outputs' has no form in Python")
             if isinstance(value, Graph):
                 source = self._names.new(name)
+                outside, self._is_recorded = self._is_recorded, self._is_recorded or is_gradient(node)
                 yield from self._function(source, value, scope)
+                self._is_recorded = outside
             else:
                 source = self._attribute(name, value)
             arguments.append(

@@ -9,6 +9,7 @@ import onnx
 
 from onnxkiln.base import dtypes
 from onnxkiln.errors import InputError
+from onnxkiln.frontend import gradients
 from onnxkiln.frontend.graph import Node
 from onnxkiln.frontend.reader import _Reader
 from onnxkiln.frontend.types import proto_of
@@ -31,6 +32,8 @@ def node_for(
     known = onnx.defs.has(op_type, opset, domain)
     declared: Any = onnx.defs.get_schema(op_type, opset, domain).attributes if known else {}
     for name, value in attributes.items():
+        if (domain, op_type, name) == (gradients.DOMAIN, "Gradient", "body"):  # which its schema lacks
+            continue
         try:
             proto.attribute.append(
                 _attribute(name, value, int(declared[name].type) if name in declared else None)

@@ -13,9 +13,18 @@ from google.protobuf.message import DecodeError
 
 from onnxkiln.base import limits
 from onnxkiln.errors import ModelError, UnsupportedError
-from onnxkiln.frontend import schemas
+from onnxkiln.frontend import gradients, schemas
 from onnxkiln.frontend.messages import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
-from onnxkiln.frontend.protos import defined_in, domain_of, given_to, label_of, nodes_in, opsets_of, subgraphs
+from onnxkiln.frontend.protos import (
+    defined_in,
+    domain_of,
+    given_to,
+    label_of,
+    names_in,
+    nodes_in,
+    opsets_of,
+    subgraphs,
+)
 from onnxkiln.ops import registry
 
 _Key: TypeAlias = tuple[str, str, str]
@@ -104,7 +113,7 @@ class _Inliner:
         graphs = [graph, *(inner for node in nodes for inner in subgraphs(node))]
         # Names that are only read count too: one that nothing defines must stay undefined.
         read = [*(x for node in nodes for x in node.input), *(y.name for g in graphs for y in g.output)]
-        self._values = _Names([*read, *(name for each in graphs for name in defined_in(each))])
+        self._values = _Names([*read, *names_in(graph)])
         self._nodes = _Names(node.name for node in nodes)
         self._functions = functions
 
@@ -150,6 +159,8 @@ class _Inliner:
             node.name = self._nodes.fresh(node.name)
             node.input[:] = [scope[name] for name in node.input]
             node.output[:] = [scope[name] for name in node.output]
+            if (node.domain, node.op_type) == (gradients.DOMAIN, "Gradient"):
+                _rename_attributes(node, scope)
             for graph in subgraphs(node):
                 self._rename_graph(graph, scope)
 
@@ -159,6 +170,14 @@ class _Inliner:
             named.name = scope[named.name]
         graph.ClearField("value_info")
         self._rename(graph.node, scope)
+
+
+def _rename_attributes(gradient: NodeProto, scope: Mapping[str, str]) -> None:
+    """A Gradient node's attributes are names of values."""
+    for attribute in gradient.attribute:
+        attribute.strings[:] = [scope[name.decode()].encode() for name in attribute.strings]
+        if attribute.s:
+            attribute.s = scope[attribute.s.decode()].encode()
 
 
 def _check_call(call: NodeProto, function: FunctionProto) -> None:

@@ -105,3 +105,9 @@ def defined_in(graph: GraphProto) -> list[str]:
     """Each name once, without those of subgraphs."""
     results = (name for node in graph.node for name in node.output)
     return list(dict.fromkeys([*(value.name for value in given_to(graph)), *results]))
+
+
+def names_in(graph: GraphProto) -> set[str]:
+    """Those of all its values, in subgraphs too."""
+    graphs = [graph, *(inner for node in nodes_in(graph) for inner in subgraphs(node))]
+    return {name for each in graphs for name in defined_in(each)}

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 
 from onnxkiln.base.dtypes import Array, Port, Type
 from onnxkiln.errors import ModelError, OnnxkilnError, UnsupportedError
-from onnxkiln.frontend import schema_table, schemas
+from onnxkiln.frontend import gradients, schema_table, schemas
 from onnxkiln.frontend.external import ModelFiles
 from onnxkiln.frontend.graph import Graph, Node
 from onnxkiln.frontend.messages import (
@@ -223,10 +223,11 @@ class _Reader:
         inner = replace(self, scopes=(*self.scopes, proto))
         fixed = {name: initializers[name] for name in initializers.keys() - {port.name for port in ports}}
         nodes = _without_repeated_constants([inner.node(node) for node in proto.node], fixed)
+        ordered = _in_order(list(map(gradients.after_its_function, nodes)), given, self.scopes)
         return Graph(
             tuple(port for port in ports if port.name not in initializers),
             tuple(map(port_of, proto.output)),
-            _in_order(nodes, given, self.scopes),
+            gradients.with_bodies(ordered, given),
             initializers,
             tuple(port for port in ports if port.name in initializers),
             self.opsets,

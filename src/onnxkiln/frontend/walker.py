@@ -10,7 +10,7 @@ from onnxkiln.base import stopping
 from onnxkiln.base.dtypes import Port, SequenceType, Type
 from onnxkiln.base.items import mapped
 from onnxkiln.errors import OnnxkilnError, OperandError
-from onnxkiln.frontend import reader
+from onnxkiln.frontend import gradients, reader
 from onnxkiln.frontend.graph import Graph, Node
 from onnxkiln.tensor import Item, Tensor, trace
 from onnxkiln.tensor.packed import PackedSequence
@@ -67,8 +67,9 @@ class Walker:
         if node.operator is None:
             body = reader.function_body(node, types, [getattr(item, "rank", None) for item in inputs])
             return Walker().run(body, inputs + [None] * (len(body.inputs) - len(inputs)))
+        walker = Walker() if gradients.is_gradient(node) else self  # its body repeats nodes that were seen
         attributes = {
-            name: _Body(self, value, scope) if isinstance(value, Graph) else value
+            name: _Body(walker, value, scope) if isinstance(value, Graph) else value
             for name, value in node.attributes.items()
         }
         return node.operator(inputs, attributes, len(node.outputs))

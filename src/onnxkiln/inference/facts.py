@@ -11,6 +11,7 @@ from onnxkiln.base import dtypes
 from onnxkiln.base.dtypes import BOXED, Port, Type
 from onnxkiln.dims import Shape, Size, Symbol, Undecidable
 from onnxkiln.errors import InputError, OnnxkilnError, UnsupportedError
+from onnxkiln.frontend.gradients import is_gradient
 from onnxkiln.frontend.graph import Graph, Node
 from onnxkiln.frontend.walker import Scope, Walker, type_of
 from onnxkiln.inference import InputShapes
@@ -36,6 +37,8 @@ class Facts(Walker):
     primitives: list[tuple[str, list[primitive.Node] | None]] = field(default_factory=list)
     """For each node of the main graph, its label and what it was traced to, if it could be."""
     region: Region = field(default_factory=Region)
+    refusals: list[UnsupportedError] = field(default_factory=list)
+    """Why nodes could not be traced."""
 
     def bytes_of(self, name: str) -> Size | None:
         shape, kind = self.shapes.get(name), self.types.get(name)
@@ -57,10 +60,13 @@ class Facts(Walker):
     def step(self, node: Node, scope: Scope) -> Sequence[Item]:
         results: Sequence[Item] | None = None
         start = len(self.region.nodes)
-        if not any(isinstance(scope[name], Unknown) for name in node.inputs):
+        needed = node.reads if is_gradient(node) else node.inputs
+        if not any(isinstance(scope[name], Unknown) for name in needed):
             try:
                 results = super().step(node, scope)
-            except (NeedsValue, Undecidable, UnsupportedError, _UnknownResult):
+            except UnsupportedError as error:
+                self.refusals.append(error)
+            except (NeedsValue, Undecidable, _UnknownResult):
                 results = None
         if results is None and node.schema is not None:
             inputs = [scope[name] for name in node.inputs]
@@ -68,7 +74,7 @@ class Facts(Walker):
                 results = [item]
         if not isinstance(scope, ChainMap):
             self.primitives.append((node.label, None if results is None else self.region.nodes[start:]))
-        if results is None:
+        if results is None and not is_gradient(node):
             self._explore(node, scope)
         types: Sequence[Type | None] = [_type_of(item) for item in results or [None] * len(node.outputs)]
         plain = all(_is_plain(kind) for kind in (*types, *(self.types[name] for name in node.reads)))

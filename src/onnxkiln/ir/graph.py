@@ -125,6 +125,11 @@ class Region:
         """This one, and those inside it at any depth."""
         return [self, *(region for node in self.walk() for region in node.regions)]
 
+    def defined(self) -> set[Value]:
+        """Its parameters and its nodes' results, and those of the regions inside it."""
+        params = (x for region in self.all_regions() for x in region.params)
+        return {*params, *(y for node in self.walk() for y in node.outputs)}
+
     def owners(self) -> dict[Node, Region]:
         return {node: region for region in self.all_regions() for node in region.nodes}
 

@@ -1,7 +1,7 @@
 """Activation functions, gated units and the softmax family."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from onnxkiln import dims
 from onnxkiln import tensor as tn
@@ -17,12 +17,17 @@ op("Tanh")(tn.tanh)
 
 @op("Relu")
 def relu(x: Tensor) -> Tensor:
-    return tn.maximum(x, 0)
+    y = tn.maximum(x, 0)
+    return tn.differentiated_as(y, lambda: tn.where(y <= 0, 0, x))
 
 
 @op("LeakyRelu", widen=True)
 def leaky_relu(x: Tensor, *, alpha: float = 0.009999999776482582) -> Tensor:
-    return tn.where(x < 0, x * alpha, x)
+    return _leaky(x, alpha)
+
+
+def _leaky(x: Tensor, slope: tn.Operand) -> Tensor:
+    return tn.differentiated_as(tn.where(x < 0, x * slope, x), lambda: tn.where(x > 0, x, x * slope))
 
 
 @op("PRelu")
@@ -33,7 +38,7 @@ def prelu_1(x: Tensor, slope: Tensor) -> Tensor:
 
 @op("PRelu", since=7, widen=True)
 def prelu(x: Tensor, slope: Tensor) -> Tensor:
-    return tn.where(x < 0, x * fitted(slope, x.shape), x)
+    return _leaky(x, fitted(slope, x.shape))
 
 
 @op("ThresholdedRelu", since=10, widen=True)
@@ -51,7 +56,14 @@ def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
 
 @op("Elu", widen=True)
 def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return tn.where(x < 0, tn.expm1(x) * alpha, x)
+    return _exponential_unit(x, lambda x: tn.expm1(x) * alpha)
+
+
+def _exponential_unit(x: Tensor, below: Callable[[Tensor], Tensor]) -> Tensor:
+    def formula() -> Tensor:  # the side that is not taken must not overflow
+        return tn.where(x > 0, x, below(tn.where(x > 0, 0, x)))
+
+    return tn.differentiated_as(tn.where(x < 0, below(x), x), formula)
 
 
 @op("Selu", widen=True)
@@ -66,12 +78,14 @@ def selu(x: Tensor, *, alpha: float = 1.6732631921768188, gamma: float = 1.05070
 
 @op("Celu", since=12, widen=True)
 def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return tn.where(x < 0, tn.expm1(x / alpha) * alpha, x)
+    return _exponential_unit(x, lambda x: tn.expm1(x / alpha) * alpha)
 
 
 @op("HardSigmoid", widen=True)
 def hard_sigmoid(x: Tensor, *, alpha: float = 0.20000000298023224, beta: float = 0.5) -> Tensor:
-    return tn.clip(x * alpha + beta, 0, 1)
+    line = x * alpha + beta
+    y = tn.clip(line, 0, 1)
+    return tn.differentiated_as(y, lambda: tn.where((y <= 0) | (y >= 1), 0, line))
 
 
 @op("HardSwish", since=14, widen=True)
@@ -81,7 +95,10 @@ def hard_swish(x: Tensor) -> Tensor:
 
 @op("Softplus", widen=True)
 def softplus(x: Tensor) -> Tensor:
-    return relu(x) + tn.log1p(tn.exp(-abs(x)))
+    def formula() -> Tensor:  # both terms take one side at 0
+        return tn.where(x > 0, x, 0) + tn.log1p(tn.exp(tn.where(x > 0, -x, x)))
+
+    return tn.differentiated_as(relu(x) + tn.log1p(tn.exp(-abs(x))), formula)
 
 
 @op("Softsign", widen=True)
@@ -126,18 +143,25 @@ def axes_from(axis: int, rank: int) -> range:
     return range(tn.normal_axis(axis, rank), rank)
 
 
+def _shifted(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return x - tn.held_constant(tn.reduce_max(x, axes, keepdims=True))
+
+
 def _softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
-    e = tn.exp(x - tn.reduce_max(x, axes, keepdims=True))
+    e = tn.exp(_shifted(x, axes))
     return e * (1 / tn.reduce_sum(e, axes, keepdims=True))
 
 
 def _log_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
-    shifted = x - tn.reduce_max(x, axes, keepdims=True)
+    shifted = _shifted(x, axes)
     # Each peak adds exactly 1 to the sum. Counted apart, they do not swamp terms below the rounding error.
     at_peak = tn.equal(shifted, 0)
     peaks = tn.reduce_sum(tn.cast(at_peak, x.dtype), axes, keepdims=True)
     others = tn.reduce_sum(tn.where(at_peak, 0, tn.exp(shifted)), axes, keepdims=True)
-    return shifted - tn.log1p(others + (peaks - 1))
+    rest = tn.differentiated_as(
+        others + (peaks - 1), lambda: tn.reduce_sum(tn.exp(shifted), axes, keepdims=True) - 1
+    )
+    return shifted - tn.log1p(rest)
 
 
 @op("Softmax", since=13, widen=True)

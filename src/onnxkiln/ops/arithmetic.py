@@ -11,6 +11,7 @@ from onnxkiln.base.dtypes import FLOAT32, FLOAT64, INT64, DType
 from onnxkiln.ops.broadcasting import binary_op
 from onnxkiln.ops.registry import choice, op
 from onnxkiln.tensor import Tensor
+from onnxkiln.tensor.arithmetic import at_least, at_most
 
 binary_op("Add")(Tensor.__add__)
 binary_op("Sub")(Tensor.__sub__)
@@ -78,6 +79,11 @@ def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     return tn.fmod(a, _divisor(b)) if fmod else a % _divisor(b)
 
 
+def _half_power(x: Tensor) -> Tensor:
+    """It differs from the square root at -inf and at -0."""
+    return tn.differentiated_as(tn.where(tn.is_inf(x), math.inf, abs(tn.sqrt(x))), lambda: tn.sqrt(x))
+
+
 _WHOLE_POWERS: dict[float, Callable[[Tensor], Tensor]] = {
     1: lambda x: x,
     2: lambda x: x * x,
@@ -86,7 +92,7 @@ _WHOLE_POWERS: dict[float, Callable[[Tensor], Tensor]] = {
 _REAL_POWERS: dict[float, Callable[[Tensor], Tensor]] = {
     **_WHOLE_POWERS,
     -1: reciprocal,
-    0.5: lambda x: tn.where(tn.is_inf(x), math.inf, abs(tn.sqrt(x))),  # pow and sqrt differ at -inf and -0
+    0.5: _half_power,
 }
 
 
@@ -144,7 +150,7 @@ def clip_6(x: Tensor, *, min: float = -_LARGEST_FLOAT, max: float = _LARGEST_FLO
 @op("Clip", since=11)
 def clip(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
     """A missing bound is the type's finite limit, so infinities are clipped even then."""
-    for bound, limit, keep in zip((low, high), dtypes.limits(x.dtype), (tn.maximum, tn.minimum)):
+    for bound, limit, keep in zip((low, high), dtypes.limits(x.dtype), (at_least, at_most)):
         if bound is not None:
             x = keep(x, tn.reshape(bound, []))
         elif dtypes.is_float(x.dtype):

@@ -25,7 +25,9 @@ class Filter:
         return 2 if self.cubic else 1
 
     def weight(self, distance: Tensor) -> Tensor:
-        d = tn.minimum(abs(distance), self.radius)
+        return self._within_radius(tn.minimum(abs(distance), self.radius))
+
+    def _within_radius(self, d: Tensor) -> Tensor:
         if not self.cubic:
             return 1 - d
         # In factors, so that the weights are exactly 0 at whole distances.
@@ -34,8 +36,15 @@ class Filter:
     def taps(self, position: Tensor) -> list[tuple[Tensor, Tensor]]:
         """The whole positions around this one, each with its weight."""
         below = tn.floor(position)
-        offsets = range(1 - self.radius, 1 + self.radius)
-        return [(below + offset, self.weight(position - below - offset)) for offset in offsets]
+
+        def weight(offset: int) -> Tensor:
+            distance = position - below - offset
+            # At a whole position, a gradient takes the slope to its right.
+            return tn.differentiated_as(
+                self.weight(distance), lambda: self._within_radius(-distance if offset > 0 else distance)
+            )
+
+        return [(below + offset, weight(offset)) for offset in range(1 - self.radius, 1 + self.radius)]
 
 
 def within(position: Tensor, length: Size) -> Tensor:

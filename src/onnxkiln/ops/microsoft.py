@@ -50,7 +50,7 @@ def _squared_distances(a: Tensor, b: Tensor) -> Tensor:
 
 _METRICS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sqeuclidean": _squared_distances,
-    "euclidean": lambda a, b: tn.sqrt(_squared_distances(a, b)),
+    "euclidean": lambda a, b: tn.flat_at_zero(tn.sqrt, _squared_distances(a, b)),
     "cityblock": lambda a, b: tn.reduce_sum(abs(tn.unsqueeze(a, 1) - b), 2),
 }
 

@@ -184,14 +184,16 @@ def group_norm(
 @op("MeanVarianceNormalization", since=9, widen=True)
 def mean_variance_norm(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
     _, deviations, variance = _moments(x, distinct_axes(axes or range(x.rank), x.rank))
-    return deviations / (tn.sqrt(variance) + epsilon)
+    return deviations / (tn.flat_at_zero(tn.sqrt, variance) + epsilon)
 
 
 @op("LpNormalization", widen=True)
 def lp_norm(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
     choice("p", p, 1, 2)
     norm = (l1_norm if p == 1 else l2_norm)(x, [axis])
-    return tn.where(tn.equal(norm, 0), 0, x / norm)
+    is_zero = tn.equal(norm, 0)
+    y = tn.where(is_zero, 0, x / norm)
+    return tn.differentiated_as(y, lambda: tn.where(is_zero, 0, x / tn.where(is_zero, 1, norm)))
 
 
 @op("LRN", widen=True)

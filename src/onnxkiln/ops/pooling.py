@@ -110,7 +110,7 @@ def max_pool(x: Tensor, *, storage_order: int = 0, outputs: int, **geometry: Any
     choice("storage_order", storage_order, 0, 1)
     pool = _Pool.over(x, **geometry)
     windows = pool.windows(x, identity("max", x.dtype))
-    y = tn.reduce_max(windows, pool.tap_axes)
+    y = _first_largest(windows, len(pool.lengths))
     if outputs == 1:
         return (y,)
 
@@ -121,6 +121,23 @@ def max_pool(x: Tensor, *, storage_order: int = 0, outputs: int, **geometry: Any
     planes = tn.reshape(tn.iota(x.shape[0] * x.shape[1]), [*x.shape[:2], *[1] * len(pool.lengths)])
     index = planes * area + (_column_major(first, pool.lengths) if storage_order else first)
     return y, tn.where(first < area, index, -1)  # a window of padding alone has no element to name
+
+
+def _first_largest(x: Tensor, axes: int) -> Tensor:
+    """The maximum over so many last axes. Of the elements that tie for it, a gradient goes to the first."""
+    last = range(x.rank - axes, x.rank)
+    y = tn.reduce_max(x, last)
+
+    def formula() -> Tensor:
+        shape = x.shape[x.rank - axes :]
+        count = dims.product(shape)
+        kind = x.dtype if dims.le(count, 2**24) == 1 else INT64  # floats share a vector with the elements
+        places = tn.reshape(tn.cast(tn.iota(count), kind), shape)
+        wins = tn.equal(x, tn.unsqueeze(y, *last)) | tn.is_nan(x)
+        first = tn.reduce_min(tn.where(wins, places, count), last, keepdims=True)
+        return tn.reduce_sum(tn.where(tn.equal(places, first), x, 0), last)
+
+    return tn.differentiated_as(y, formula) if dtypes.is_float(x.dtype) else y
 
 
 def _column_major(index: Tensor, lengths: Shape) -> Tensor:
@@ -157,7 +174,9 @@ def _norm(x: Tensor, p: float, add_up: Callable[[Tensor], Tensor]) -> Tensor:
         raise ModelError(f"the attribute 'p' is {p}; expected a positive number")
     if p == 1:
         return add_up(abs(x))
-    return tn.sqrt(add_up(x * x)) if p == 2 else tn.power(add_up(tn.power(abs(x), p)), 1 / p)
+    if p == 2:
+        return tn.flat_at_zero(tn.sqrt, add_up(x * x))
+    return tn.flat_at_zero(lambda total: tn.power(total, 1 / p), add_up(tn.power(abs(x), p)))
 
 
 def _spatial_axes(x: Tensor) -> range:
@@ -171,9 +190,10 @@ def global_average_pool(x: Tensor) -> Tensor:
     return tn.reduce_mean(x, _spatial_axes(x), keepdims=True)
 
 
-@op("GlobalMaxPool")
+@op("GlobalMaxPool", widen=True)
 def global_max_pool(x: Tensor) -> Tensor:
-    return tn.reduce_max(x, _spatial_axes(x), keepdims=True)
+    axes = _spatial_axes(x)
+    return tn.unsqueeze(_first_largest(x, len(axes)), *axes)
 
 
 @op("GlobalLpPool", widen=True)

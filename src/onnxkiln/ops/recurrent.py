@@ -9,6 +9,7 @@ from onnxkiln import tensor as tn
 from onnxkiln.base.dtypes import INT64
 from onnxkiln.dims import Size
 from onnxkiln.errors import ModelError, OperandError
+from onnxkiln.ops.activations import elu, hard_sigmoid, leaky_relu, relu, softplus, softsign
 from onnxkiln.ops.broadcasting import exactly
 from onnxkiln.ops.registry import choice, op
 from onnxkiln.tensor import Tensor
@@ -21,17 +22,17 @@ Product: TypeAlias = Callable[[Tensor, Tensor, int], Tensor]
 
 # Each function with its default alpha and beta, as far as it takes them.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
-    "relu": (lambda x: tn.maximum(x, 0), ()),
+    "relu": (relu, ()),
     "tanh": (tn.tanh, ()),
     "sigmoid": (tn.sigmoid, ()),
     "affine": (lambda x, alpha, beta: alpha * x + beta, (1.0, 0.0)),
-    "leakyrelu": (lambda x, alpha: tn.where(x < 0, alpha * x, x), (0.01,)),
+    "leakyrelu": (lambda x, alpha: leaky_relu(x, alpha=alpha), (0.01,)),
     "thresholdedrelu": (lambda x, alpha: tn.where(x < alpha, 0, x), (1.0,)),
     "scaledtanh": (lambda x, alpha, beta: alpha * tn.tanh(beta * x), (1.0, 1.0)),
-    "hardsigmoid": (lambda x, alpha, beta: tn.clip(alpha * x + beta, 0, 1), (0.2, 0.5)),
-    "elu": (lambda x, alpha: tn.where(x < 0, alpha * tn.expm1(x), x), (1.0,)),
-    "softsign": (lambda x: x / (1 + abs(x)), ()),
-    "softplus": (lambda x: tn.maximum(x, 0) + tn.log1p(tn.exp(-abs(x))), ()),
+    "hardsigmoid": (lambda x, alpha, beta: hard_sigmoid(x, alpha=alpha, beta=beta), (0.2, 0.5)),
+    "elu": (lambda x, alpha: elu(x, alpha=alpha), (1.0,)),
+    "softsign": (softsign, ()),
+    "softplus": (softplus, ()),
 }
 
 

@@ -79,7 +79,7 @@ def l1_norm(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 @_reduction("ReduceL2")
 def l2_norm(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return tn.sqrt(sum_of_squares(real(x), axes))
+    return tn.flat_at_zero(tn.sqrt, sum_of_squares(real(x), axes))
 
 
 @_reduction("ReduceLogSum")
@@ -90,7 +90,7 @@ def log_sum(x: Tensor, axes: Sequence[int]) -> Tensor:
 @_reduction("ReduceLogSumExp")
 def log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
     x = real(x)
-    peak = largest(x, axes)
+    peak = tn.held_constant(largest(x, axes))
     shift = tn.where(tn.is_inf(peak), 0, peak)  # inf - inf would be NaN
     return log_sum(tn.exp(x - shift), axes) + shift
 
@@ -149,4 +149,10 @@ def log_cum_sum_exp(x: Tensor, *, axis: int = 0) -> Tensor:
 
 def _log_add_exp(a: Tensor, b: Tensor) -> Tensor:
     peak = tn.maximum(a, b)
-    return tn.where(tn.is_inf(peak), peak, peak + tn.log1p(tn.exp(-abs(a - b))))
+    y = tn.where(tn.is_inf(peak), peak, peak + tn.log1p(tn.exp(-abs(a - b))))
+
+    def formula() -> Tensor:
+        shift = tn.held_constant(tn.where(tn.is_inf(peak), 0, peak))
+        return shift + tn.flat_at_zero(tn.log, tn.exp(a - shift) + tn.exp(b - shift))
+
+    return tn.differentiated_as(y, formula)

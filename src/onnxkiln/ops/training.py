@@ -1,14 +1,33 @@
-"""The optimizers of the training preview. Gradient is not supported."""
+"""The training preview: Gradient, and the optimizers."""
 
 from collections.abc import Callable, Sequence
 
-from onnxkiln import dims
+from onnxkiln import autodiff, dims
 from onnxkiln import tensor as tn
-from onnxkiln.errors import ModelError
-from onnxkiln.ops.registry import choice, op
-from onnxkiln.tensor import Tensor
+from onnxkiln.base import dtypes
+from onnxkiln.errors import ModelError, OperandError
+from onnxkiln.ops.registry import Body, choice, op
+from onnxkiln.tensor import Item, Tensor
 
 _TRAINING = "ai.onnx.preview.training"
+
+
+@op("Gradient", domain=_TRAINING)
+def gradient(
+    *inputs: Item, xs: Sequence[str], y: str, zs: Sequence[str] = (), body: Body
+) -> tuple[Tensor, ...]:
+    """`body` takes the values for `xs` and `zs`, and gives `y`. The model's reader makes it."""
+
+    def function(variables: list[Tensor]) -> Tensor:
+        return _floats(y, *body(*variables, *inputs[len(xs) :]))
+
+    return tuple(autodiff.gradients(function, list(map(_floats, xs, inputs))))
+
+
+def _floats(name: str, item: Item) -> Tensor:
+    if not isinstance(item, Tensor) or not dtypes.is_float(item.dtype):
+        raise OperandError(f"a gradient is of floats and with respect to floats, but '{name}' is not one")
+    return item
 
 
 def _updated(

@@ -104,6 +104,11 @@ from onnxkiln.tensor.shaping import (
     window_counts as window_counts,
     windows as windows,
 )
+from onnxkiln.tensor.surrogates import (
+    differentiated_as as differentiated_as,
+    flat_at_zero as flat_at_zero,
+    held_constant as held_constant,
+)
 from onnxkiln.tensor.trace import assume as assume, require as require
 
 __all__ = [

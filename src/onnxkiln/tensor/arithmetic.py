@@ -12,6 +12,7 @@ from onnxkiln.ir.elementwise import Cumulate, Reduce
 from onnxkiln.ir.ordering import Argsort
 from onnxkiln.tensor.core import Operand, Tensor, apply, cast, cast_lazily, elementwise, widen
 from onnxkiln.tensor.shaping import along, full, iota, normal_axes, normal_axis, reshape, squeeze
+from onnxkiln.tensor.surrogates import differentiated_as
 from onnxkiln.tensor.trace import assume, require
 
 Axes = int | Sequence[int] | None
@@ -43,7 +44,16 @@ def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
 
 
 def clip(x: Tensor, low: Operand, high: Operand) -> Tensor:
-    return minimum(maximum(x, low), high)
+    return at_most(at_least(x, low), high)
+
+
+def at_least(x: Tensor, bound: Operand) -> Tensor:
+    """`maximum`, except that at a tie the whole gradient goes to `x`."""
+    return differentiated_as(maximum(x, bound), lambda: where(x < bound, bound, x))
+
+
+def at_most(x: Tensor, bound: Operand) -> Tensor:
+    return differentiated_as(minimum(x, bound), lambda: where(x > bound, bound, x))
 
 
 def is_nan(x: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from onnxkiln.tensor.arithmetic import exp, maximum, minimum, reduce_max, reduce
 from onnxkiln.tensor.core import Tensor, apply, cast_lazily, scalar, widen
 from onnxkiln.tensor.products import matmul
 from onnxkiln.tensor.shaping import full, iota, move_axis, reshape, stack, unsqueeze
+from onnxkiln.tensor.surrogates import differentiated_as, held_constant, is_differentiating
 from onnxkiln.tensor.trace import assume
 
 _WIDEST = 1024
@@ -50,7 +51,8 @@ def attend(
     are_floats = all(dtypes.widened(x.dtype) == FLOAT32 for x in (q, k, v))
     is_unmasked = band.counts is None and max(band.left, band.right) < 0
     is_small = 0 in (*q.shape, *k.shape, *v.shape) or (is_unmasked and dims.le(k.shape[2], _FEW_KEYS) == 1)
-    if bias is not None or not are_floats or is_small or not assume(dims.le(q.shape[3], _WIDEST)):
+    is_plain = bias is None and are_floats and not is_differentiating()
+    if not is_plain or is_small or not assume(dims.le(q.shape[3], _WIDEST)):
         return _in_tensor_code(q, k, v, band, scale, softcap, bias, sinks)
     q, width, extras = widen(q), q.shape[3], []
     if scale is None:
@@ -124,9 +126,11 @@ def weights_of(scores: Tensor, sinks: Tensor | None = None) -> Tensor:
     if sinks is not None:
         sinks = unsqueeze(widen(sinks), 1, 2)
         peak = maximum(peak, sinks)
+    peak = held_constant(peak)
     powers = exp(wide - peak)
     total = reduce_sum(powers, -1, keepdims=True)
     if sinks is not None:
         total += exp(sinks - peak)
     # Any other row has a term exp(0).
-    return cast_lazily(powers / maximum(total, 1), scores.dtype)
+    divisor = differentiated_as(maximum(total, 1), lambda: total)
+    return cast_lazily(powers / divisor, scores.dtype)

@@ -59,7 +59,7 @@ def normalizer(x: Tensor, *, norm: str = "MAX") -> Tensor:
     elif norm == "L1":
         divisor = tn.reduce_sum(abs(rows), 1, keepdims=True)
     else:
-        divisor = tn.sqrt(tn.reduce_sum(rows * rows, 1, keepdims=True))
+        divisor = tn.flat_at_zero(tn.sqrt, tn.reduce_sum(rows * rows, 1, keepdims=True))
     return tn.reshape(tn.cast(rows / tn.where(tn.equal(divisor, 0), 1, divisor), FLOAT32), x.shape)
 
 
