@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ def export(
     `UnsupportedError`. After any failure nothing is written.
 
     - `to="python"` writes `NAME.py` and `NAME.npz` instead: the model as code to read and step through.
+    - `to="wheel"` writes a wheel that needs only NumPy, and `to="wasm"` `NAME.wasm` with an ES module.
     - `name` is a C identifier; by default it comes from the model's file name, or is `model`.
     - `harness` adds `NAME_main.c`, a program that reads and writes `.npy` files.
     - `dims` fixes lengths, by a dimension's name or as `INPUT:AXIS`. `constants` fixes whole inputs.
@@ -47,7 +49,7 @@ def export(
     - `example_inputs` and `dynamic_shapes` are for a `torch.nn.Module`, as in `InferenceSession`.
     """
     from onnxkiln.exporting import files, folders, libraries, names, programs, verification
-    from onnxkiln.exporting.choices import Choices
+    from onnxkiln.exporting.choices import PACKAGES, Choices
     from onnxkiln.exporting.platforms import Platform
     from onnxkiln.frontend.fixing import with_constants, with_lengths
 
@@ -56,6 +58,9 @@ def export(
     choices = Choices(name, Platform.named(target), harness, single_header, library, weights, threads)
     check = verification.Check.of(verify, tolerance)
     graph = with_constants(with_lengths(read_graph(source), dims or {}), constants or {})
+    if to in PACKAGES:
+        contents = import_module(f"{__name__}.{to}").render(graph, choices, check)
+        return folders.write(Path(folder), contents, cmake=False)
     if to != "c":
         from onnxkiln.exporting import python
 

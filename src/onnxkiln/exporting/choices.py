@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from onnxkiln.errors import InputError
 from onnxkiln.exporting.platforms import Platform
 
-LANGUAGES = ("c", "python")
+PACKAGES = ("wheel", "wasm")
+"""The forms that wrap the C. Each has a module of its name, with a function `render`."""
+LANGUAGES = ("c", "python", *PACKAGES)
 LIBRARIES = ("static", "shared")
 WEIGHTS = ("auto", "embedded", "file")
 MOST_THREADS = 64
@@ -40,6 +42,8 @@ class Choices:
     def check_for(self, language: str, *, verifies: bool) -> None:
         """For a language other than C."""
         if language not in LANGUAGES:
-            raise InputError(f"the language is {language!r}; expected 'c' or 'python'")
+            raise InputError(
+                f"the language is {language!r}; expected one of {', '.join(map(repr, LANGUAGES))}"
+            )
         if verifies or self != Choices(self.name, Platform.named(None), False, False, None, "auto", 1):
             raise InputError("an export to Python takes a name, dimensions and constants; the rest is for C")
