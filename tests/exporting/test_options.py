@@ -94,7 +94,7 @@ def test_a_constant_makes_a_setting_exportable(tmp_path):
         ({"target": "wasm32-wasi", "threads": 2}, "WASI"),
         ({"target": "x86_64-bogus"}, "expected a kind of CPU"),
         ({"tolerance": 0.1}, "without verify"),
-        ({"to": "rust"}, "expected 'c' or 'python'"),
+        ({"to": "rust"}, "expected one of 'c', 'python'"),
         ({"to": "python", "harness": True}, "the rest is for C"),
         ({"library": "dynamic"}, "expected 'static'"),
         ({"weights": "inline"}, "expected 'auto'"),

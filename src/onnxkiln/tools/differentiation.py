@@ -8,7 +8,7 @@ import numpy as np
 from onnxkiln import dims
 from onnxkiln.autodiff.activity import NoDerivative
 from onnxkiln.base import dtypes
-from onnxkiln.base.dtypes import Port
+from onnxkiln.base.dtypes import Port, Type
 from onnxkiln.errors import InputError
 from onnxkiln.frontend import editing, gradients
 from onnxkiln.frontend.graph import Graph
@@ -58,9 +58,9 @@ def _ports(names: Sequence[str], defined: Sequence[str], facts: Facts) -> list[P
         if not isinstance(name, str) or name not in known:
             raise InputError(f"the model's main graph has no value {name!r}")
         kind, shape = facts.types.get(name), facts.shapes.get(name)
-        if not isinstance(kind, np.dtype) or not dtypes.is_float(kind):
+        if not isinstance(kind, np.dtype) or not dtypes.is_float(kind) or not _is_standard(kind):
             found = "of an unknown type" if kind is None else dtypes.describe(kind)
-            raise InputError(f"a gradient is of floats and with respect to floats, but '{name}' is {found}")
+            raise InputError(f"a gradient takes float16, float32 and float64, but '{name}' is {found}")
         ports.append(Port(name, kind, None if shape is None else tuple(map(_declarable, shape))))
     return ports
 
@@ -99,9 +99,16 @@ def _independent_groups(graph: Graph, names: Sequence[str]) -> list[list[str]]:
 
 
 def _other_inputs(graph: Graph, xs: Sequence[str]) -> list[str]:
-    """Those that the graph's output still needs when it is given `xs`."""
+    """Those that the graph's output still needs when it is given `xs`, as far as the schema takes their types.
+
+    The node reads the others from the graph around it.
+    """
     needed = {port.name for port in graph.outputs}.difference(xs)
     for node in reversed(graph.nodes):
         if not needed.isdisjoint(node.outputs):
             needed.update(name for name in node.reads if name not in xs)
-    return [port.name for port in graph.inputs if port.name in needed]
+    return [port.name for port in graph.inputs if port.name in needed and _is_standard(port.type)]
+
+
+def _is_standard(kind: Type | None) -> bool:
+    return isinstance(kind, np.dtype) and (kind == dtypes.FLOAT16 or not dtypes.is_narrow(kind))
