@@ -99,7 +99,7 @@ def _independent_groups(graph: Graph, names: Sequence[str]) -> list[list[str]]:
 
 
 def _other_inputs(graph: Graph, xs: Sequence[str]) -> list[str]:
-    """Those that the graph's output still needs when it is given `xs`, as far as the schema takes their types.
+    """Those that the output still needs when it is given `xs`, as far as the schema takes their types.
 
     The node reads the others from the graph around it.
     """
