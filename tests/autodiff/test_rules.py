@@ -193,6 +193,13 @@ case(
     b=(6,),
 )
 case(
+    "Conv with strides of 1",
+    node("Conv", "x w", dilations=[1, 2], pads=[1, 0, 1, 0], group=2),
+    lambda t, x, w: t.nn.functional.conv2d(x, w, None, 1, (1, 0), (1, 2), 2),
+    x=(2, 8, 5, 7),
+    w=(6, 4, 3, 2),
+)
+case(
     "depthwise Conv",
     node("Conv", "x w", pads=[1, 1], group=4),
     lambda t, x, w: t.nn.functional.conv1d(x, w, padding=1, groups=4),

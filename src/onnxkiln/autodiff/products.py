@@ -1,6 +1,8 @@
 """Rules for products, and for the sliding windows that convolutions and pools are made of."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
 
 from onnxkiln import dims
 from onnxkiln import tensor as tn
@@ -13,6 +15,9 @@ from onnxkiln.ir.scalars import sum_type
 from onnxkiln.tensor import Tensor
 from onnxkiln.tensor.core import apply
 from onnxkiln.tensor.shaping import first_windows
+
+_FEW_CHANNELS = 8
+"""For fewer results than these, the transposed convolution fills its vectors better."""
 
 
 def of_matmul(prim: MatMul, position: int, g: Tensor, y: Tensor, xs: Sequence[Tensor]) -> Tensor:
@@ -45,7 +50,16 @@ def of_conv(prim: Conv, position: int, g: Tensor, y: Tensor, xs: Sequence[Tensor
     x, w = xs
     if position == 1:
         return _of_filters(prim, x, g, w.shape)
-    return tn.conv_transpose(g, w, prim.strides, prim.dilations, prim.groups, [0] * (x.rank - 2), x.shape[2:])
+    features, channels, *taps = w.shape
+    if set(prim.strides) != {1} or dims.lt(channels * prim.groups, _FEW_CHANNELS) == 1:
+        return tn.conv_transpose(
+            g, w, prim.strides, prim.dilations, prim.groups, [0] * len(taps), x.shape[2:]
+        )
+    # A plain convolution by the mirrored filters has faster kernels.
+    w = tn.move_axis(tn.reshape(w, [prim.groups, features // prim.groups, channels, *taps]), 1, 2)
+    w = tn.reshape(w, [prim.groups * channels, features // prim.groups, *taps])
+    g = tn.pad(g, [(n - count, n - count) for n, count in zip(x.shape[2:], g.shape[2:])])
+    return apply(replace(prim, shape=x.shape), g, reduce(tn.flip, range(2, w.rank), w))
 
 
 def of_conv_transpose(
