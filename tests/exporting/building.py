@@ -50,7 +50,8 @@ def assert_refused(done, message):
 def run_source(folder, text, *, cpp=False):
     """Build a program of the user's own against every model in the folder."""
     models = [path.name for path in folder.glob("*.c") if not path.stem.endswith("_main")]
-    succeed("cc", "-std=c11", *STRICT, "-c", *models, cwd=folder)
+    if models:
+        succeed("cc", "-std=c11", *STRICT, "-c", *models, cwd=folder)
     compiler, source = (["c++", "-std=c++17"], "user.cpp") if cpp else (["cc", "-std=c11"], "user.c")
     (folder / source).write_text(text)
     succeed(*compiler, *STRICT, source, *folder.glob("*.o"), "-o", "user", "-lm", "-pthread", cwd=folder)

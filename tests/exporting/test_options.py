@@ -1,6 +1,7 @@
 """Fixed lengths and inputs, single headers, threads, the weights' place, and verification."""
 
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -31,7 +32,7 @@ COMMAND = [sys.executable, "-m", "onnxkiln", "compile"]
 def test_fixed_lengths_need_no_heap_and_no_plan(tmp_path):
     onnxkiln.export(dense(20), tmp_path, name="net", dims={"batch": 2})
     succeed("cc", "-std=c11", *STRICT, "-DKILN_NO_HEAP", "-c", "net.c", "-o", "bare.obj", cwd=tmp_path)
-    assert not {"malloc", "realloc", "free"} & set(succeed("nm", "-u", tmp_path / "bare.obj").split())
+    assert not re.search("alloc|free|printf", succeed("nm", "-u", tmp_path / "bare.obj"))
     lines = run_source(
         tmp_path,
         r"""
@@ -131,6 +132,32 @@ def test_a_single_header_serves_c_and_cpp(tmp_path):
     assert_same(
         run(build(dense(20), tmp_path / "harness", single_header=True), feeds["x"]), expected, atol=1e-5
     )
+
+
+def test_single_headers_fit_in_one_file(tmp_path):
+    wide = model([node("Erf", "x", "e"), node("Sin", "e")], {"x": normal(1, 8)})
+    models = {"one": dense(20), "two": dense(20, seed=1), "three": wide}
+    for name, proto in models.items():
+        onnxkiln.export(proto, tmp_path, name=name, single_header=True, threads=1 + (name != "one"))
+    includes = "".join(f'#define {name}_IMPLEMENTATION\n#include "{name}.h"\n' for name in models)
+    text = r"""
+        #include <stdio.h>
+        #define SHOW(name) {                                                                   \
+            float x[8] = {1, 2}, y[8];                                                         \
+            kiln_tensor in = {x, {1, 8}}, out = {y, {0}};                                      \
+            kiln_context context;                                                              \
+            if (name##_init(&context, NULL, 0) || name##_plan(&context, &in, &out, NULL) ||    \
+                name##_run(&context, &in, &out)) return 1;                                     \
+            printf("%.9g\n", y[1]);                                                            \
+            name##_release(&context);                                                          \
+          }
+        int main(void) { SHOW(one) SHOW(two) SHOW(three) }"""
+    feeds = {"x": np.float32([[1, 2, 0, 0, 0, 0, 0, 0]])}
+    expected = [by_onnxruntime(proto, feeds)[0][0, 1] for proto in models.values()]
+    np.testing.assert_allclose(np.float32(run_source(tmp_path, includes + text)), expected, atol=1e-5)
+
+    onnxkiln.export(wide, tmp_path, name="three", single_header=True, target="generic")
+    assert "for one target" in call("cc", "-E", "user.c", cwd=tmp_path).stderr
 
 
 @pytest.mark.parametrize("sanitizers", [SANITIZED, ["-O1", "-fsanitize=thread"]])

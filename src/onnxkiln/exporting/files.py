@@ -1,18 +1,13 @@
 """Fill in the templates."""
 
-import hashlib
-import re
-from collections.abc import Iterable
-from importlib import resources
-from string import Template
-
 from onnxkiln.base import dtypes
 from onnxkiln.compiler.buffers import Buffer
 from onnxkiln.compiler.c.module import Module
 from onnxkiln.compiler.c.writer import c_type, runtime_file, string
 from onnxkiln.errors import UnsupportedError
-from onnxkiln.exporting import declarations
+from onnxkiln.exporting import declarations, single_header
 from onnxkiln.exporting.choices import Choices
+from onnxkiln.exporting.filling import filled, mark_of, rows_of
 from onnxkiln.exporting.programs import ExportedPort, Programs
 from onnxkiln.exporting.weights import Weights
 
@@ -29,34 +24,22 @@ def render(choices: Choices, programs: Programs) -> dict[str, bytes]:
         module.definitions.headers["kiln_pool.h"] = None
     code = module.source()
     weights = Weights.of(module.definitions.weights, code, choices.weights)
-    mark = _mark(code + str(weights.offsets), weights.known)
+    mark = mark_of(code + str(weights.offsets), weights.known)
     header = _header(choices, programs, weights, mark)
     source, wrapper = _source(name, programs, weights, module, code, mark), _wrapper(name, programs)
     texts = {f"{name}.h": header, f"{name}.c": source, f"{name}.hpp": wrapper}
     if choices.single_header:
-        texts = {f"{name}.h": _joined(name, header, source, wrapper)}
+        texts = {f"{name}.h": single_header.joined(name, module, header, source, wrapper)}
     files = {file: text.encode() for file, text in texts.items()}
     files |= {} if weights.file is None else {f"{name}.weights": weights.file}
     return files | ({} if main is None else {f"{name}_main.c": main.encode()})
 
 
-def _filled(template: str, **fields: object) -> str:
-    text = resources.files("onnxkiln.exporting").joinpath("templates", template).read_text()
-    return Template(text).substitute(fields)
-
-
-def _joined(name: str, header: str, source: str, wrapper: str) -> str:
-    source, wrapper = (
-        re.sub(rf'^#include "{name}\.h"\n', "", text, flags=re.MULTILINE) for text in (source, wrapper)
-    )
-    return _filled("single.h", name=name, header=header, source=source, wrapper=wrapper)
-
-
 def _header(choices: Choices, programs: Programs, weights: Weights, mark: str) -> str:
-    return _filled(
+    return filled(
         "model.h",
         code=mark,
-        ports=_mark(_ports(programs)),
+        ports=mark_of(_ports(programs)),
         name=choices.name,
         types=runtime_file("kiln_types.h"),
         arguments="\n".join(declarations.arguments(choices.name, programs)),
@@ -65,7 +48,7 @@ def _header(choices: Choices, programs: Programs, weights: Weights, mark: str) -
         weights_size=len(weights.file or b""),
         threads=choices.threads,
         workspace=declarations.workspace(choices.name, programs, choices.threads),
-        lookups=_filled("strings.h", name=choices.name, count=len(programs.strings))
+        lookups=filled("strings.h", name=choices.name, count=len(programs.strings))
         if programs.has_text
         else "",
     )
@@ -77,14 +60,14 @@ def _source(name: str, programs: Programs, weights: Weights, module: Module, cod
         ports.append(
             (len(y.shape), y.type.itemsize, module.definitions.allocation(Buffer("growing", y.type)))
         )
-    text = _filled(
+    text = filled(
         "model.c",
         name=name,
         code=code,
         mark=mark,
         second="kiln_refuse" if programs.second is None else "kiln_second",
         may_turn_back=int(programs.may_turn_back),
-        ports=_rows(ports),
+        ports=rows_of(ports),
         pool_block=module.definitions.allocation(Buffer("growing", dtypes.UINT8)),
         attempt_block=module.definitions.allocation(Buffer("growing", dtypes.UINT8)),
         promise_block=module.definitions.allocation(Buffer("growing", dtypes.UINT8)),
@@ -95,13 +78,13 @@ def _source(name: str, programs: Programs, weights: Weights, module: Module, cod
     if not programs.has_text:
         return text
     ascending = sorted(range(len(programs.strings)), key=lambda index: programs.strings[index].encode())
-    return text + _filled("strings.c", name=name, rows=_rows(zip(map(string, programs.strings), ascending)))
+    return text + filled("strings.c", name=name, rows=rows_of(zip(map(string, programs.strings), ascending)))
 
 
 def _wrapper(name: str, programs: Programs) -> str:
     inputs, outputs = programs.inputs, programs.outputs
     types = [f"Tensor<{c_type(y.type)}>" for y in outputs]
-    return _filled(
+    return filled(
         "model.hpp",
         name=name,
         result=types[0] if len(types) == 1 else f"std::tuple<{', '.join(types)}>",
@@ -127,17 +110,11 @@ def _harness(choices: Choices, programs: Programs) -> str:
             )
     ports = _ports(programs)
     implementation = f"#define {choices.name}_IMPLEMENTATION\n" if choices.single_header else ""
-    return _filled("main.c", name=choices.name, ports=ports, mark=_mark(ports), implementation=implementation)
+    return filled(
+        "main.c", name=choices.name, ports=ports, mark=mark_of(ports), implementation=implementation
+    )
 
 
 def _ports(programs: Programs) -> str:
     ports = (*programs.inputs, *programs.outputs)
-    return _rows((string(x.name), string(x.type.str), len(x.shape), x.type.itemsize) for x in ports)
-
-
-def _mark(text: str, data: bytes = b"") -> str:
-    return f"0x{hashlib.sha256(text.encode() + data).hexdigest()[:15]}"
-
-
-def _rows(rows: Iterable[Iterable[object]]) -> str:
-    return "\n".join("  {" + ", ".join(map(str, row)) + "}," for row in rows)
+    return rows_of((string(x.name), string(x.type.str), len(x.shape), x.type.itemsize) for x in ports)

@@ -12,4 +12,14 @@ $wrapper#endif
 #error "The implementation is C: define ${name}_IMPLEMENTATION in a .c file."
 #elif defined(${name}_IMPLEMENTATION) && !defined(KILN_MODEL_${name}_C)
 #define KILN_MODEL_${name}_C
-$source#endif
+
+#ifndef KILN_SUPPORT
+#define KILN_SUPPORT $support
+#elif KILN_SUPPORT != $support
+#error "models in one C file share their support code: export them for one target, with one version of onnxkiln"
+#endif
+
+/* The private names, kept apart from those of other models in the same file. */
+$renamings
+$source
+$endings#endif

@@ -1,7 +1,6 @@
 /* Sizes, errors, memory and kernel calls: what a model's main function is made of. */
 
 #include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -91,12 +90,22 @@ KILN_INLINE int64_t kiln_remainder(int64_t a, int64_t b) { return a - kiln_quoti
 KILN_INLINE int64_t kiln_quotient_by_constant(int64_t a, int64_t b) { return (int64_t)((uint64_t)a / b); }
 KILN_INLINE int64_t kiln_remainder_by_constant(int64_t a, int64_t b) { return (int64_t)((uint64_t)a % b); }
 
+/* Writes at most 20 characters, and returns their end. printf would bring a heap with it. */
+static char *kiln_print_number(char *at, int64_t number) {
+  const uint64_t magnitude = number < 0 ? -(uint64_t)number : (uint64_t)number;
+  uint64_t unit = 1;
+  if (number < 0) *at++ = '-';
+  while (magnitude / unit >= 10) unit *= 10;
+  for (; unit; unit /= 10) *at++ = (char)('0' + magnitude / unit % 10);
+  return at;
+}
+
 /* Each \001 in the text stands for the next number. */
 static KILN_NOINLINE int kiln_fail(kiln_context *context, int status, const char *text, const int64_t *numbers) {
   char *at = context->message, *end = at + sizeof context->message - 24;
   for (; *text && at < end; text++) {
     if (*text == '\001' && numbers)
-      at += snprintf(at, 22, "%lld", (long long)*numbers++);
+      at = kiln_print_number(at, *numbers++);
     else
       *at++ = *text;
   }
