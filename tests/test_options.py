@@ -1,4 +1,7 @@
+import gc
+import json
 import pickle
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -116,5 +119,76 @@ def test_reading_onnxruntime_s_own_options_changes_nothing(path, monkeypatch):
         with pytest.warns(UserWarning, match="has no effect"):
             session = InferenceSession(path, options, engine="numpy")
         assert session.get_inputs()[0].shape == ["batch", 2]
+        Path(session.end_profiling()).unlink()
     assert (options.enable_profiling, options.optimized_model_filepath) == (True, "optimised.onnx")
     assert {file.name for file in path.parent.iterdir()} == {"m.onnx", "w.bin"}
+
+
+def with_data_in(ort, folder):
+    options = ort.SessionOptions()
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+    return options
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_the_options_may_name_the_folder_of_the_external_data(path, engine):
+    assert_same(InferenceSession(path, engine=engine).run(None, FEEDS), [FEEDS["x"] + OLD])
+    (other := path.with_name("other")).mkdir()
+    NEW.tofile(other / "w.bin")
+    for given in (path.read_bytes(), path):
+        expected = onnxruntime.InferenceSession(given, with_data_in(onnxruntime, other)).run(None, FEEDS)
+        assert_same(expected, [FEEDS["x"] + NEW])
+        for ort in (onnxkiln, onnxruntime):
+            session = InferenceSession(given, with_data_in(ort, other), engine=engine)
+            assert_same(session.run(None, FEEDS), expected)
+    assert_same(pickle.loads(pickle.dumps(session)).run(None, FEEDS), expected)
+    assert_same(InferenceSession(path, engine=engine).run(None, FEEDS), [FEEDS["x"] + OLD])
+
+
+@pytest.mark.parametrize(("location", "message"), [("w.bin", "is missing"), ("../w.bin", "outside")])
+def test_external_data_must_be_in_the_folder_that_is_named(path, location, message):
+    (other := path.with_name("other")).mkdir()
+    proto = onnx.load(path, load_external_data=False)
+    proto.graph.initializer[0].external_data[0].value = location
+    with pytest.raises(ModelError, match=message):
+        InferenceSession(proto, with_data_in(onnxkiln, other))
+
+
+def profiling(ort, folder):
+    options = ort.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(folder / "profile")
+    return options
+
+
+@pytest.mark.parametrize(("ort", "engine"), [(onnxkiln, "native"), (onnxruntime, "numpy")])
+def test_a_profile_has_each_run_until_it_is_ended(tmp_path, ort, engine):
+    session = InferenceSession(adding(), profiling(ort, tmp_path), engine=engine)
+    for _ in range(3):
+        assert_same(session.run(None, FEEDS), [FEEDS["x"] + OLD])
+    with pytest.raises(InputError):
+        session.run(None, {})
+    file = Path(session.end_profiling())
+    assert_same(session.run(None, FEEDS), [FEEDS["x"] + OLD])
+    assert (list(tmp_path.iterdir()), session.end_profiling()) == ([file], "")
+    _, *events = json.loads(file.read_text())
+    assert [event["cat"] for event in events] == ["Session", "Node"] * 3
+    for run, kernel in zip(events[::2], events[1::2]):
+        assert (run["name"], kernel["ts"], kernel["args"]["calls"]) == ("model_run", run["ts"], 1)
+        assert "(Add)" in kernel["args"]["nodes"][0]
+
+
+def test_a_profile_is_finished_when_its_session_goes(tmp_path):
+    InferenceSession(adding(), profiling(onnxkiln, tmp_path), engine="numpy").run(None, FEEDS)
+    gc.collect()
+    (file,) = tmp_path.iterdir()
+    assert "model_run" in {event["name"] for event in json.loads(file.read_text())}
+
+
+def test_a_profile_that_cannot_be_written_is_refused_at_once(tmp_path):
+    with pytest.raises(InputError, match="cannot write a profile"):
+        InferenceSession(adding(), profiling(onnxkiln, tmp_path / "absent"), engine="numpy")
+
+
+def test_a_library_of_onnxruntime_s_operators_is_refused():
+    with pytest.raises(UnsupportedError, match="register_op"):
+        onnxkiln.SessionOptions().register_custom_ops_library("ops.so")

@@ -149,12 +149,9 @@ def test_a_bad_engine_or_thread_count_is_refused():
         InferenceSession(layer(), SessionOptions(intra_op_num_threads=-1))
 
 
-@pytest.mark.parametrize(
-    ("name", "value"), [("enable_profiling", True), ("optimized_model_filepath", "o.onnx")]
-)
-def test_an_option_that_promises_a_file_warns(name, value):
-    with pytest.warns(UserWarning, match=f"{name} has no effect") as caught:
-        InferenceSession(layer(), SessionOptions(**{name: value}), engine="numpy")
+def test_asking_for_an_optimised_model_warns():
+    with pytest.warns(UserWarning, match="optimized_model_filepath has no effect") as caught:
+        InferenceSession(layer(), SessionOptions(optimized_model_filepath="o.onnx"), engine="numpy")
     assert caught[0].filename == __file__
 
 

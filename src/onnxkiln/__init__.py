@@ -38,6 +38,8 @@ from onnxkiln.ort.options import (
     RunOptions,
     SessionOptions,
 )
+from onnxkiln.ort.replacing import replace_onnxruntime
+from onnxkiln.ort.seeding import set_seed
 from onnxkiln.session import InferenceSession
 from onnxkiln.streams.stream import Stream
 
@@ -98,6 +100,8 @@ __all__ = [
     "infer_types",
     "inspect",
     "register_op",
+    "replace_onnxruntime",
     "score",
     "set_default_logger_severity",
+    "set_seed",
 ]

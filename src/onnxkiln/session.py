@@ -13,8 +13,18 @@ from typing import TYPE_CHECKING, Any
 from onnxkiln.base import dtypes, feeds, limits, runs, stopping
 from onnxkiln.errors import InputError, ModelError
 from onnxkiln.frontend.source import Model, Source
-from onnxkiln.ort.dropin import ModelMetadata, NodeArg, SessionBase
-from onnxkiln.ort.options import SessionOptions, adopted, is_foreign, memory_limit, thread_count
+from onnxkiln.inference.outputs import completed_outputs, have_gaps
+from onnxkiln.ort import seeding
+from onnxkiln.ort.dropin import ModelMetadata, NodeArg, SessionBase, check_providers
+from onnxkiln.ort.options import (
+    NO_CPU_FALLBACK,
+    SessionOptions,
+    adopted,
+    data_folder,
+    is_foreign,
+    memory_limit,
+    thread_count,
+)
 from onnxkiln.runtime.dispatch import Dispatcher, Key
 from onnxkiln.runtime.jit import entries
 from onnxkiln.runtime.jit.entries import Signature
@@ -25,9 +35,12 @@ from onnxkiln.streams.opening import Request, Streaming
 from onnxkiln.streams.stream import Runner, Stream
 
 if TYPE_CHECKING:
+    from onnxkiln.base.dtypes import Port
     from onnxkiln.frontend.graph import Graph
     from onnxkiln.runtime.interpreter import Interpreter
+    from onnxkiln.runtime.profiler import TimedRun
     from onnxkiln.runtime.profiles import Profile
+    from onnxkiln.runtime.recording import Recorder
     from onnxkiln.runtime.stepping import Step
 
 ENGINES = ("auto", "native", "numpy")
@@ -43,8 +56,8 @@ class InferenceSession(SessionBase):
     A `torch.nn.Module` needs `example_inputs`: a tensor, or a tuple or dictionary of its arguments.
     `dynamic_shapes` is passed on to `torch.onnx.export`.
 
-    The other arguments are for onnxruntime's sake. `path_or_bytes` is its name for the model, and the rest
-    change nothing: everything runs on the CPU.
+    The other arguments are for onnxruntime's sake. `path_or_bytes` is its name for the model. Everything runs
+    on the CPU, so other `providers` give a warning, or without `enable_fallback` an error.
     """
 
     def __init__(
@@ -59,13 +72,18 @@ class InferenceSession(SessionBase):
         path_or_bytes: Model = None,
         provider_options: Sequence[Any] | None = None,
         disabled_optimizers: Any = None,
+        enable_fallback: bool = True,
     ) -> None:
         if isinstance(engine, list | tuple | None):  # onnxruntime has provider_options in this place
             engine = "auto"
         if engine not in ENGINES:
             raise InputError(f"the engine is {engine!r}; expected one of {', '.join(map(repr, ENGINES))}")
         options = adopted(sess_options)
+        self._may_fall_back = bool(enable_fallback) and options._entries.get(NO_CPU_FALLBACK) != "1"
+        check_providers(providers, self._may_fall_back)
         source = Source.of(path_or_bytes if model is None else model, example_inputs, dynamic_shapes)
+        if folder := data_folder(options):
+            source = replace(source, data_folder=folder)
         if is_foreign(sess_options):
             options._lengths = source.overrides_in(sess_options)
         if options._initializers or options._files:
@@ -75,6 +93,8 @@ class InferenceSession(SessionBase):
         self._open(source, options, engine)
 
     def _open(self, source: Source, options: SessionOptions, engine: str) -> None:
+        if (seed := seeding.current()) is not None:
+            source = source.with_seed(seed)
         self._source, self._options, self._engine = source, options, engine
         self._threads, self._memory = thread_count(options), memory_limit(options)
         self._native = NativeEngine(
@@ -91,9 +111,16 @@ class InferenceSession(SessionBase):
         if engine != "numpy" and stored is None:
             entries.store(source, "signature", self._signature, self._native.weights)
         # It does not count its runs, as operators with a seed need.
-        self._shortcut = (
+        self._untimed_shortcut = (
             run.shortcut if isinstance(run, Dispatcher) and not self._signature.is_seeded else None
         )
+        self._recorder = self._new_recorder() if options.enable_profiling else None
+        self._shortcut = None if self._recorder else self._untimed_shortcut
+
+    @property
+    def _model_path(self) -> str | None:
+        """onnxruntime's is private too, but optimum reads it."""
+        return None if self._source.path is None else str(self._source.path)
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain data, and no code: the process that loads it compiles for its own CPU."""
@@ -152,7 +179,9 @@ class InferenceSession(SessionBase):
         """One plan serves any choice of the declared outputs, so that none waits for a compiler."""
         positions = [self._output_positions.get(name, -1) for name in names]
         with limits.memory(self._memory):
-            if self._engine == "numpy" or -1 in positions:
+            if (recorder := self._recorder) is not None:
+                results = recorder.run(tuple(names), overridden, inputs)
+            elif self._engine == "numpy" or -1 in positions:
                 results = self._run_for(tuple(names), overridden)(inputs)
             else:
                 run = self._run_for(tuple(self._output_names), overridden)
@@ -218,15 +247,22 @@ class InferenceSession(SessionBase):
 
     def profile(self, input_feed: Mapping[str, Any]) -> Profile:
         """Time each compiled kernel, or each node in the NumPy engine: the median of several runs."""
-        from onnxkiln.runtime import profiler
+        from onnxkiln.runtime.profiler import median_profile
 
         given = feeds.checked(input_feed, self._signature.inputs, self._signature.overridable)
-        graph, inputs = self._source.graph.pruned(self._output_names, given), list(given.values())
         with limits.memory(self._memory):
-            if self._engine == "numpy":
-                return profiler.eager_profile(graph, inputs)
-            timed = replace(self._native, timed=True, caches_plans=False, warns=False, notes={})
-            return profiler.native_profile(graph, inputs, timed)
+            run = _timed_run(self._native, self._engine, self._output_names, list(given))
+            return median_profile(run, list(given.values()))
+
+    def _new_recorder(self) -> Recorder:
+        from onnxkiln.runtime.recording import Recorder
+
+        return Recorder(self._options.profile_file_prefix, partial(_timed_run, self._native, self._engine))
+
+    def end_profiling(self) -> str:
+        """Finish the file that `enable_profiling` began, and give its name. With none open, that is empty."""
+        recorder, self._recorder, self._shortcut = self._recorder, None, self._untimed_shortcut
+        return recorder.close() if recorder else ""
 
     def trace(self, input_feed: Mapping[str, Any]) -> Iterator[Step]:
         """Run the model in NumPy one node at a time, and yield each with its values.
@@ -244,7 +280,19 @@ class InferenceSession(SessionBase):
         return [NodeArg._of(port) for port in self._signature.inputs]
 
     def get_outputs(self) -> list[NodeArg]:
-        return [NodeArg._of(port) for port in self._signature.outputs]
+        """With the types and lengths that the model leaves out, as far as they can be inferred."""
+        return [NodeArg._of(port) for port in self._completed_outputs]
+
+    @cached_property
+    def _completed_outputs(self) -> Sequence[Port]:
+        signature, weights = self._signature, self._native.weights
+        if not have_gaps(signature.outputs, signature.inputs):
+            return signature.outputs
+        if self._engine == "numpy":
+            return completed_outputs(self._source.graph)
+        if not isinstance(ports := entries.load(self._source, "outputs", weights), tuple):
+            entries.store(self._source, "outputs", ports := completed_outputs(self._source.graph), weights)
+        return ports
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """The inputs that have a default."""
@@ -288,6 +336,15 @@ def _graph_for(source: Source, outputs: Sequence[str], overridden: Sequence[str]
     for name in outputs:
         _check_name(source.graph, name)
     return source.graph.pruned(outputs, overridden)
+
+
+def _timed_run(native: NativeEngine, engine: str, outputs: Sequence[str], fed: Sequence[str]) -> TimedRun:
+    from onnxkiln.runtime.profiler import timed_in_numpy, timed_natively
+
+    graph = _graph_for(native.source, outputs, fed)
+    if engine == "numpy":
+        return timed_in_numpy(graph)
+    return timed_natively(graph, replace(native, timed=True, caches_plans=False, warns=False, notes={}))
 
 
 def _picked(results: Sequence[Any], positions: Sequence[int]) -> list[Any]:

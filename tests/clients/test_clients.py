@@ -22,9 +22,10 @@ LINES = ["The kiln is hot today", "Invoice 20481", "Upside down text"]
 
 SUBSTITUTION = """
 import sys, warnings, onnxkiln
-sys.modules["onnxruntime"] = onnxkiln
+{}
 warnings.simplefilter("error", onnxkiln.FallbackWarning)
 """
+REPLACING, ASSIGNING = "onnxkiln.replace_onnxruntime()", 'sys.modules["onnxruntime"] = onnxkiln'
 
 MAGIKA = """
 import json, sys, magika
@@ -56,10 +57,10 @@ print(json.dumps({
 """
 
 
-def answers(script, *arguments):
+def answers(script, *arguments, how=REPLACING):
     """The script's answer with onnxkiln, all of it computed natively, and then with onnxruntime."""
     found = []
-    for text in (SUBSTITUTION + script, script):
+    for text in (SUBSTITUTION.format(how) + script, script):
         done = subprocess.run([sys.executable, "-c", text, *arguments], capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         found.append(json.loads(done.stdout))
@@ -67,9 +68,10 @@ def answers(script, *arguments):
     return found
 
 
-def test_magika_identifies_files_as_it_does_with_onnxruntime():
+@pytest.mark.parametrize("how", [REPLACING, ASSIGNING])
+def test_magika_identifies_files_as_it_does_with_onnxruntime(how):
     package("magika")
-    ours, theirs = answers(MAGIKA, *(ROOT / name for name in FILES))
+    ours, theirs = answers(MAGIKA, *(ROOT / name for name in FILES), how=how)
     assert ours["labels"] == theirs["labels"] == list(FILES.values())
     assert ours["scores"] == pytest.approx(theirs["scores"], abs=1e-4)
 

@@ -258,3 +258,5 @@ class Port:
     """A length, a name or None for each axis; None if even the rank is left open."""
     element_shape: tuple[int | None, ...] | None = field(default=None, compare=False)
     """For a sequence, the fixed lengths of its tensors. A name may stand for another length in each."""
+    dim_params: tuple[str, ...] = field(default=(), compare=False, repr=False, kw_only=True)
+    """Each axis's name as the model spells it. For one that names nothing, as `?`, `shape` has None."""

@@ -35,7 +35,8 @@ def edited(data: bytes, constants: Mapping[str, Array], shown: Iterable[str]) ->
 
 def self_contained(source: Source) -> onnx.ModelProto:
     """A copy of the model with its external data inside it."""
-    model, files = parse(source.data, "the model"), ModelFiles(source.path, attached=source.attached or {})
+    model = parse(source.data, "the model")
+    files = ModelFiles(source.path, attached=source.attached or {}, folder=source.data_folder)
     tensors = external_tensors(model)
     sizes = (math.prod(t.dims) * element_type(t.data_type).itemsize for t in tensors)
     if model.ByteSize() + sum(sizes) > _LARGEST_MESSAGE:

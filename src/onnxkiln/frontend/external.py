@@ -18,31 +18,33 @@ class ModelFiles:
     hashed: bool = False
     opened: dict[str, Contents] = field(default_factory=dict)
     """The external files so far, by their locations."""
+    folder: Path | None = None
+    """Where they are, if not beside the model."""
 
     def can_open(self, location: str) -> bool:
-        return self.path is not None or location in self.attached
+        return self.path is not None or self.folder is not None or location in self.attached
 
     def open(self, location: str) -> Contents:
         if location in self.opened:
             return self.opened[location]
         if location in self.attached:
             return self.opened.setdefault(location, Memory(self.attached[location]))
-        if self.path is None:
+        if (folder := self.folder or (self.path and self.path.parent)) is None:
             raise ValueError("open the model by its path")
-        path = located(self.path, location)
+        path = located(folder, location, None if self.folder else self.path)
         if path.stat().st_size < BLOCK:
             return self.opened.setdefault(location, Memory(path.read_bytes()))
         return self.opened.setdefault(location, File(path, hashed=self.hashed, hold=has_spare_handles()))
 
 
-def located(model_path: Path, location: str) -> Path:
+def located(folder: Path, location: str, model_path: Path | None) -> Path:
     """If the model is a link, its data may be a link into the same folder.
 
     In a Hugging Face cache, the files of a snapshot are links to the folder `blobs` beside it.
     """
     try:
-        folder, path = model_path.parent.resolve(), (model_path.parent / location).resolve()
-        real_folder = model_path.resolve().parent
+        folder, path = folder.resolve(), (folder / location).resolve()
+        real_folder = folder if model_path is None else model_path.resolve().parent
     except (RuntimeError, ValueError, TypeError) as error:
         # A cycle of links, a NUL, or bytes that are no text.
         raise ValueError(f"cannot find the external data {location!r}: {error}") from error

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from random import Random
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,7 @@ from onnxkiln.frontend.protos import (
     nodes_in,
     opsets_of,
 )
+from onnxkiln.frontend.randomness import seeded
 from onnxkiln.frontend.schemas import Schema
 from onnxkiln.frontend.tensors import array_of, constant_of, dense_array_of
 from onnxkiln.frontend.types import port_of, type_of
@@ -121,7 +123,8 @@ def _tensors(owner: GraphProto | FunctionProto) -> Iterator[TensorProto]:
     yield from (part for tensor in sparse for part in (tensor.values, tensor.indices))
 
 
-def read(model: ModelProto, files: ModelFiles | None) -> Graph:
+def read(model: ModelProto, files: ModelFiles | None, seed: int | None = None) -> Graph:
+    """With a `seed`, each random node that has no seed gets one that follows from it."""
     proto, opsets = model.graph, opsets_of(model.opset_import)
     if model.functions:
         from onnxkiln.frontend import functions
@@ -135,7 +138,7 @@ def read(model: ModelProto, files: ModelFiles | None) -> Graph:
         opsets = {"": 1} | opsets
     opsets = {domain: _newest_opset(domain) for domain, _ in [("", ""), *operators]} | opsets
     _check_supported(operators.values(), opsets)
-    graph = _Reader(opsets, files).graph(proto)
+    graph = _Reader(opsets, files, seeds=None if seed is None else Random(seed)).graph(proto)
     for name in graph.captures:
         reader = next((node.label for node in graph.nodes if name in node.reads), "the graph's output list")
         raise ModelError(f"{reader} reads the value '{name}', which nothing defines")
@@ -209,6 +212,7 @@ class _Reader:
     """In a schema's function body, every node goes by the name of the user's node."""
     scopes: tuple[GraphProto, ...] = ()
     """The graphs around this one."""
+    seeds: Random | None = None
 
     def graph(self, proto: GraphProto) -> Graph:
         initializers = {tensor.name: constant_of(tensor, self.files) for tensor in proto.initializer}
@@ -236,10 +240,11 @@ class _Reader:
     def node(self, proto: NodeProto) -> Node:
         label = self.label or label_of(proto)
         try:
-            return self._resolved(proto, label)
+            node = self._resolved(proto, label)
         except OnnxkilnError as error:
             error.node = error.node or label
             raise
+        return node if self.seeds is None else seeded(node, self.seeds)
 
     def _resolved(self, proto: NodeProto, label: str) -> Node:
         domain = domain_of(proto.domain)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
@@ -39,6 +39,10 @@ class Source:
     _file_audience: Audience = "process"
     pinned: dict[str, str] = field(default_factory=dict, compare=False)
     """The digests of the external files, from when they or a library made from them were first read."""
+    data_folder: Path | None = None
+    """Where the external files are, if not beside the model."""
+    seed: int | None = None
+    """For the random nodes that have none."""
 
     @staticmethod
     def of(
@@ -75,7 +79,14 @@ class Source:
         model = self._parsed(self.data)
         attached = {**(self.attached or {}), **weights.by_location(model, files)}
         attached |= weights.detach_replacements(model, initializers)
-        return Source(model.SerializeToString(), self.path, self.overrides, attached)
+        data = model.SerializeToString()
+        return Source(data, self.path, self.overrides, attached, data_folder=self.data_folder)
+
+    def with_seed(self, seed: int) -> Source:
+        """A model that has no use for it stays the same, and so keeps its place in the cache."""
+        from onnxkiln.frontend.randomness import lacks_seed
+
+        return replace(self, seed=seed) if any(map(lacks_seed, self.graph.all_nodes())) else self
 
     def overrides_in(self, foreign_options: Any) -> tuple[Override, ...]:
         """The lengths that onnxruntime's own `SessionOptions` fix for this model."""
@@ -98,11 +109,11 @@ class Source:
 
     @cached_property
     def digest(self) -> bytes:
-        return self._model.digest + repr(self.overrides).encode()
+        return self._model.digest + repr((self.overrides, self.seed)).encode()
 
     @property
     def folder(self) -> Path | None:
-        return self.path and self.path.parent
+        return self.data_folder or (self.path and self.path.parent)
 
     @property
     def graph(self) -> Graph:
@@ -126,7 +137,7 @@ class Source:
 
     @cached_property
     def _files(self) -> ModelFiles:
-        return ModelFiles(self.path, self._model, self.attached or {}, hashed=True)
+        return ModelFiles(self.path, self._model, self.attached or {}, hashed=True, folder=self.data_folder)
 
     def _open(self, name: str) -> File | Memory:
         try:
@@ -144,7 +155,7 @@ class Source:
         from onnxkiln.frontend import reader
 
         model = self._outline()
-        graph = reader.read(model, self._files)
+        graph = reader.read(model, self._files, self.seed)
         unread = reader.external_files(model) if model.functions else []  # a function may never be called
         self._pin(self.digests([*self._files.opened, *unread]))
         return graph, reader.metadata(model)
@@ -187,4 +198,4 @@ def read_graph(model: Model) -> Graph:
     if type(model).__name__ == "ModelProto" and proto.ir_version and proto.HasField("graph"):
         return reader.read(proto, None)
     source = Source.of(model, hashed=False)
-    return reader.read(source._outline(), ModelFiles(source.path, source._model))
+    return reader.read(source._outline(), ModelFiles(source.path, source._model, folder=source.data_folder))

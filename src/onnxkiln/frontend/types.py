@@ -14,7 +14,8 @@ def port_of(value: ValueInfoProto) -> Port:
     element, fixed = kind.sequence_type.elem_type.tensor_type, None
     if element.HasField("shape"):
         fixed = tuple(n if isinstance(n, int) else None for n in map(_length, element.shape.dim))
-    return Port(value.name, type_of(value.type), shape, fixed)
+    names = tuple(str(dim.dim_param) for dim in kind.tensor_type.shape.dim)
+    return Port(value.name, type_of(value.type), shape, fixed, dim_params=names)
 
 
 def _length(dim: TensorShapeProto.Dimension) -> int | str | None:

@@ -66,7 +66,8 @@ class OrtValue:
 class IOBinding:
     """Inputs are read when the run starts, and outputs written when it has succeeded, so they may overlap."""
 
-    def __init__(self) -> None:
+    def __init__(self, session: Any = None) -> None:
+        """onnxruntime's needs a session. This holds only names and arrays, so it serves any."""
         self._inputs: dict[str, Any] = {}
         self._targets: dict[str, OrtValue | None] = {}
         self._results: list[OrtValue] = []

@@ -1,12 +1,15 @@
 """The parts of onnxruntime's interface that are the same for every model, since there is only the CPU."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any, Self
 
 from onnxkiln.base import dtypes
 from onnxkiln.base.dtypes import Port
+from onnxkiln.errors import InputError, UnsupportedError
 from onnxkiln.ort.binding import IOBinding, OrtValue
 
 _PROVIDER = "CPUExecutionProvider"
@@ -14,7 +17,7 @@ _PROVIDER = "CPUExecutionProvider"
 
 @dataclass(frozen=True)
 class NodeArg:
-    """An input or output as the model declares it."""
+    """An input or an output."""
 
     name: str
     type: str | None
@@ -23,9 +26,9 @@ class NodeArg:
 
     @classmethod
     def _of(cls, port: Port) -> Self:
-        return cls(
-            port.name, None if port.type is None else dtypes.describe(port.type), list(port.shape or ())
-        )
+        axes = zip_longest(port.shape or (), port.dim_params)
+        shape = [(name or None) if length is None else length for length, name in axes]
+        return cls(port.name, None if port.type is None else dtypes.describe(port.type), shape)
 
 
 @dataclass(frozen=True)
@@ -55,8 +58,24 @@ def disable_telemetry_events() -> None:
     """onnxkiln sends nothing anywhere."""
 
 
+def check_providers(providers: Any, may_fall_back: bool) -> None:
+    """Warn the caller's caller of any but the CPU's. Each is a name, or a name and its options."""
+    listed = [providers] if isinstance(providers, str) else providers or []
+    if isinstance(listed, Iterable):
+        listed = [each[0] if isinstance(each, tuple | list) and each else each for each in listed]
+    if not isinstance(listed, list) or not all(isinstance(name, str) for name in listed):
+        raise InputError(f"providers is {providers!r:.200}; expected names, or pairs of a name and options")
+    if missing := [name for name in listed if name != _PROVIDER]:
+        fact = f"onnxkiln has only the {_PROVIDER}, and no {' or '.join(missing)}"
+        if not may_fall_back and _PROVIDER not in listed:
+            raise UnsupportedError(f"{fact}; falling back on the CPU is disabled")
+        warnings.warn(f"{fact}; the model runs on the CPU", stacklevel=3)
+
+
 class SessionBase:
     """onnxruntime's other ways to call `run`, and its questions about providers."""
+
+    _may_fall_back = True
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
@@ -64,7 +83,7 @@ class SessionBase:
         raise NotImplementedError
 
     def io_binding(self) -> IOBinding:
-        return IOBinding()
+        return IOBinding(self)
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
         iobinding._run(self, run_options)
@@ -103,7 +122,12 @@ class SessionBase:
         return {_PROVIDER: {}}
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
-        """Whatever is asked for, the CPU is what is available."""
+        check_providers(providers, self._may_fall_back)
+
+    def enable_fallback(self) -> None:
+        """Let `set_providers` fall back on the CPU, with a warning. This is the default."""
+        self._may_fall_back = True
 
     def disable_fallback(self) -> None:
-        """There is no other provider to fall back on. To rule NumPy out, use `engine="native"`."""
+        """Have `set_providers` refuse a list without the CPU. To rule NumPy out, use `engine="native"`."""
+        self._may_fall_back = False

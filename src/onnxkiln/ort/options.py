@@ -4,19 +4,24 @@ import copy
 import os
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from enum import IntEnum
 from numbers import Integral
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from onnxkiln.base import cgroups
 from onnxkiln.base.dtypes import Array
-from onnxkiln.errors import InputError
+from onnxkiln.errors import InputError, UnsupportedError
 
 Override: TypeAlias = tuple[str, str, int]
 """A field of ONNX's dimensions, the text to find there, and the length that those which are free then get."""
+
+DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+NO_CPU_FALLBACK = "session.disable_cpu_ep_fallback"
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -40,17 +45,19 @@ class ExecutionOrder(IntEnum):
 
 @dataclass(slots=True, kw_only=True)
 class SessionOptions:
-    """onnxruntime's options. Threads, memory, dimensions and weights count; the rest have no effect."""
+    """onnxruntime's options. Those that tune its optimiser, allocator and log have no effect."""
 
     intra_op_num_threads: int = 0
     """The most threads that one run uses; 0 for one on each core that the process may use."""
     memory_limit: int = 0
     """The most bytes that a run may allocate; 0 for all that the machine or the container has."""
+    enable_profiling: bool = False
+    """Record the session's runs in a file, until `end_profiling`."""
+    profile_file_prefix: str = "onnxruntime_profile_"
 
     enable_cpu_mem_arena: bool = True
     enable_mem_pattern: bool = True
     enable_mem_reuse: bool = True
-    enable_profiling: bool = False
     execution_mode: Any = ExecutionMode.ORT_SEQUENTIAL
     execution_order: Any = ExecutionOrder.DEFAULT
     graph_optimization_level: Any = GraphOptimizationLevel.ORT_ENABLE_ALL
@@ -59,7 +66,6 @@ class SessionOptions:
     log_verbosity_level: int = 0
     logid: str = ""
     optimized_model_filepath: str = ""
-    profile_file_prefix: str = "onnxruntime_profile_"
     use_deterministic_compute: bool = False
     use_per_session_threads: bool = True
 
@@ -97,9 +103,12 @@ class SessionOptions:
         self._entries[key] = value
 
     def get_session_config_entry(self, key: str, /) -> str:
-        if key not in self._entries:
-            raise InputError(f"the options have no entry {key!r}")
-        return self._entries[key]
+        return _entry(self._entries, key)
+
+    def register_custom_ops_library(self, path: str, /) -> None:
+        raise UnsupportedError(
+            f"the operators in {path} are written for onnxruntime; define them with onnxkiln.register_op"
+        )
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         """A pickle may be older than some of the fields."""
@@ -117,8 +126,20 @@ class RunOptions:
     logid: str = ""
     only_execute_path_to_fetches: bool = False
 
+    _entries: dict[str, str] = field(default_factory=dict, repr=False)
+
     def add_run_config_entry(self, key: str, value: str, /) -> None:
         """These tune machinery that onnxkiln lacks."""
+        self._entries[key] = value
+
+    def get_run_config_entry(self, key: str, /) -> str:
+        return _entry(self._entries, key)
+
+
+def _entry(entries: dict[str, str], key: str) -> str:
+    if key not in entries:
+        raise InputError(f"the options have no entry {key!r}")
+    return entries[key]
 
 
 def _override(kind: str, label: str, length: int) -> Override:
@@ -152,7 +173,7 @@ def is_foreign(given: Any) -> bool:
 
 
 def adopted(given: Any) -> SessionOptions:
-    """A checked copy. Of other options than ours, it has only the threads."""
+    """A checked copy. Of onnxruntime's own options, it has what can be read without the model."""
     if isinstance(given, str):
         raise InputError(f"sess_options is {given!r}; expected SessionOptions. An engine is given as engine=")
     count = 0 if given is None else getattr(given, "intra_op_num_threads", None)
@@ -162,12 +183,24 @@ def adopted(given: Any) -> SessionOptions:
         )
     if not isinstance(limit := getattr(given, "memory_limit", 0), int) or not 0 <= limit < 2**62:
         raise InputError(f"sess_options.memory_limit is {limit!r}; expected a number of bytes, or 0")
-    for name in ("enable_profiling", "optimized_model_filepath"):  # with these the user waits for a file
-        if getattr(given, name, None):
-            warnings.warn(f"sess_options.{name} has no effect: onnxkiln writes no such file", stacklevel=3)
-    return (
-        copy.copy(given) if isinstance(given, SessionOptions) else SessionOptions(intra_op_num_threads=count)
-    )
+    if getattr(given, "optimized_model_filepath", None):  # the user waits for a file
+        message = "sess_options.optimized_model_filepath has no effect: onnxkiln writes no such file"
+        warnings.warn(message, stacklevel=3)
+    if isinstance(given, SessionOptions):
+        return copy.copy(given)
+    options = SessionOptions(intra_op_num_threads=count)
+    if is_foreign(given):
+        options.enable_profiling = given.enable_profiling
+        options.profile_file_prefix = given.profile_file_prefix
+        for key in (DATA_FOLDER, NO_CPU_FALLBACK):
+            with suppress(RuntimeError):  # it has no such entry
+                options.add_session_config_entry(key, given.get_session_config_entry(key))
+    return options
+
+
+def data_folder(options: SessionOptions) -> Path | None:
+    """Where the options say that the model's external data is."""
+    return Path(folder).absolute() if (folder := options._entries.get(DATA_FOLDER)) else None
 
 
 def thread_count(options: SessionOptions | None) -> int:

@@ -23,8 +23,8 @@ class Interpreter:
         self.graph = replace(graph, initializers={n: x for n, x in graph.initializers.items() if n in used})
         _read_weights(self.graph)
 
-    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
-        results = Walker().run_on(self.graph, inputs)
+    def __call__(self, inputs: Sequence[Any], walker: Walker | None = None) -> list[Any]:
+        results = (walker or Walker()).run_on(self.graph, inputs)
         try:
             # A result may be a view of a feed, of a weight or of another result.
             return [mapped(_copied, item) for item in results]

@@ -4,7 +4,7 @@ import ctypes
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from onnxkiln.base.dtypes import Array
 from onnxkiln.compiler.c.definitions import Call
 from onnxkiln.frontend.graph import Graph, Node
 from onnxkiln.frontend.walker import Scope, Walker
+from onnxkiln.runtime.interpreter import Interpreter
 from onnxkiln.runtime.native import NativeEngine
 from onnxkiln.runtime.profiles import Profile, Timing
 from onnxkiln.tensor import Item
@@ -19,25 +20,32 @@ from onnxkiln.tensor import Item
 _SECONDS = 0.25
 _RUNS = range(3, 200)
 
+TimedRun: TypeAlias = Callable[[Sequence[Any]], tuple[list[Any], list[Timing]]]
+"""From a graph's inputs to its outputs, and where the time went. It serves one thread at a time."""
 
-def native_profile(graph: Graph, inputs: Sequence[Any], timed: NativeEngine) -> Profile:
-    run = timed.dispatcher(lambda: graph)
-    run(inputs)
-    libraries: list[tuple[list[Call], Array]] = []
+
+def timed_natively(graph: Graph, timed: NativeEngine) -> TimedRun:
+    dispatcher = timed.dispatcher(lambda: graph)
+
+    def run(inputs: Sequence[Any]) -> tuple[list[Any], list[Timing]]:
+        for _, timers in _timers(timed):
+            timers[:] = 0
+        outputs = dispatcher(inputs)
+        return outputs, [
+            Timing(call.function, call.origins, int(count), seconds, int(flops), int(nbytes))
+            for calls, timers in _timers(timed)
+            for call, (count, seconds, flops, nbytes) in zip(calls, timers.tolist())
+            if count
+        ]
+
+    return run
+
+
+def _timers(timed: NativeEngine) -> Iterator[tuple[list[Call], Array]]:
+    """Each library's calls, and its row of counters for each. Any run may add a library."""
     for library, calls in timed.builder.timed_calls.items():
         timers = (ctypes.c_double * (4 * len(calls))).in_dll(library.load(), "kiln_timers")
-        libraries.append((calls, np.ctypeslib.as_array(timers).reshape(-1, 4)))
-
-    def measure() -> Iterator[Timing]:
-        for _, timers in libraries:
-            timers[:] = 0
-        run(inputs)
-        for calls, timers in libraries:
-            for call, (count, seconds, flops, nbytes) in zip(calls, timers.tolist()):
-                if count:
-                    yield Timing(call.function, call.origins, int(count), seconds, int(flops), int(nbytes))
-
-    return _medians(measure)
+        yield calls, np.ctypeslib.as_array(timers).reshape(-1, 4)
 
 
 @dataclass
@@ -56,20 +64,22 @@ class _Stopwatch(Walker):
         return results
 
 
-def eager_profile(graph: Graph, inputs: Sequence[Any]) -> Profile:
-    def measure() -> Iterator[Timing]:
-        stopwatch = _Stopwatch()
-        stopwatch.run_on(graph, inputs)
-        yield from stopwatch.timings.values()
+def timed_in_numpy(graph: Graph) -> TimedRun:
+    interpreter = Interpreter(graph)
 
-    return _medians(measure)
+    def run(inputs: Sequence[Any]) -> tuple[list[Any], list[Timing]]:
+        outputs = interpreter(inputs, stopwatch := _Stopwatch())
+        return outputs, list(stopwatch.timings.values())
+
+    return run
 
 
-def _medians(measure: Callable[[], Iterator[Timing]]) -> Profile:
+def median_profile(timed_run: TimedRun, inputs: Sequence[Any]) -> Profile:
+    timed_run(inputs)  # it may compile
     runs: list[list[Timing]] = []
     end = time.perf_counter() + _SECONDS
     while len(runs) < _RUNS.start or (len(runs) < _RUNS.stop and time.perf_counter() < end):
-        runs.append(list(measure()))
+        runs.append(timed_run(inputs)[1])
     # Random numbers may steer a run elsewhere, so only those that went the last one's way are compared.
     alike = [run for run in runs if [t.nodes for t in run] == [t.nodes for t in runs[-1]]]
     return Profile(tuple(sorted(same, key=lambda t: t.seconds)[len(same) // 2] for same in zip(*alike)))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxkiln.errors import UnsupportedError
+from onnxkiln.ort.options import DATA_FOLDER, SessionOptions
 
 _ONLY_FATAL = 4
 
@@ -16,10 +17,13 @@ def tried(model: bytes, folder: Path | None, feeds: Mapping[str, Any], threads: 
     if importlib.util.find_spec("onnxruntime") is None:
         raise UnsupportedError("onnxruntime is not installed; add it with `pip install onnxruntime`")
     onnxruntime = importlib.import_module("onnxruntime")
-    options = onnxruntime.SessionOptions()
+    if isinstance(options := onnxruntime.SessionOptions(), SessionOptions):
+        raise UnsupportedError(
+            "onnxkiln has replaced onnxruntime in this process; use another to compare them"
+        )
     options.intra_op_num_threads, options.log_severity_level = threads, _ONLY_FATAL
     if folder is not None:
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+        options.add_session_config_entry(DATA_FOLDER, str(folder))
     try:
         session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
         return session, session.run(None, feeds)

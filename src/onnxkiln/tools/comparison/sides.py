@@ -11,6 +11,7 @@ from onnxkiln.base.dtypes import Array
 from onnxkiln.errors import UnsupportedError
 from onnxkiln.frontend import editing, widening
 from onnxkiln.frontend.graph import Graph
+from onnxkiln.frontend.randomness import lacks_seed, may_draw
 from onnxkiln.frontend.source import Source
 from onnxkiln.frontend.walker import Walker
 from onnxkiln.runtime import stepping
@@ -18,7 +19,6 @@ from onnxkiln.runtime.interpreter import Interpreter
 from onnxkiln.runtime.native import NativeEngine
 from onnxkiln.runtime.stepping import Step
 from onnxkiln.tools import peer
-from onnxkiln.tools.randomness import may_draw
 
 
 @dataclass
@@ -67,7 +67,7 @@ class Side:
                 name: self._repeatable(value, seeds) if isinstance(value, Graph) else value
                 for name, value in node.attributes.items()
             }
-            if may_draw(node) and "seed" not in attributes:
+            if lacks_seed(node):
                 attributes["seed"] = float(next(seeds))
                 self.remarks.append("Random operators draw the same numbers on both sides.")
             nodes.append(replace(node, attributes=attributes))

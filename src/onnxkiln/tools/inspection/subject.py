@@ -15,14 +15,14 @@ from onnxkiln.base.feeds import checked
 from onnxkiln.errors import InputError
 from onnxkiln.frontend.fixing import with_lengths
 from onnxkiln.frontend.graph import Graph, Node
+from onnxkiln.frontend.randomness import has_random_operator
 from onnxkiln.frontend.source import Source
 from onnxkiln.inference.facts import Facts, infer
 from onnxkiln.ort.options import thread_count
 from onnxkiln.runtime.executable import Note
 from onnxkiln.runtime.native import NativeEngine
-from onnxkiln.runtime.profiler import native_profile
+from onnxkiln.runtime.profiler import median_profile, timed_natively
 from onnxkiln.runtime.profiles import Profile
-from onnxkiln.tools.randomness import has_random_operator
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Subject:
             facts=facts,
             constants=frozenset(_constants(graph, ())),
             inputs=inputs,
-            profile=None if inputs is None else native_profile(running, inputs, engine),
+            profile=None if inputs is None else median_profile(timed_natively(running, engine), inputs),
             notes=None if inputs is None else engine.notes,
         )
 

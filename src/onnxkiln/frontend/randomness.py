@@ -1,4 +1,7 @@
-"""Which of a model's nodes are random."""
+"""Which of a model's nodes are random, and seeds for them."""
+
+from dataclasses import replace
+from random import Random
 
 from onnxkiln.errors import UnsupportedError
 from onnxkiln.frontend.graph import Node
@@ -27,3 +30,12 @@ def may_draw(node: Node) -> bool:
             f"{node.label} is random and takes no seed; convert the model to opset 12 or later"
         )
     return any(node.inputs[2:])
+
+
+def lacks_seed(node: Node) -> bool:
+    return may_draw(node) and "seed" not in node.attributes
+
+
+def seeded(node: Node, seeds: Random) -> Node:
+    """With a seed of its own, if it draws numbers and has none."""
+    return replace(node, attributes={**node.attributes, "seed": seeds.random()}) if lacks_seed(node) else node
