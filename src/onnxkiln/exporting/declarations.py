@@ -9,13 +9,16 @@ from onnxkiln.compiler.c.writer import c_type, comment, integer, string
 from onnxkiln.compiler.plan import memory
 from onnxkiln.compiler.program import THREADS
 from onnxkiln.exporting.programs import ExportedPort, Programs
+from onnxkiln.exporting.state_tables import state_size
 
 
 def arguments(name: str, programs: Programs) -> Iterator[str]:
-    for side, ports in (("input", programs.inputs), ("output", programs.outputs)):
+    carried = programs.state.ports if programs.state else []
+    for side, ports in (("input", programs.inputs), ("output", programs.outputs), ("state", carried)):
         for position, x in enumerate(ports):
             shape = ", ".join("any" if length is None else str(length) for length in x.shape)
-            yield comment(f"{side}s[{position}] '{x.name}': {_kind(x)} [{shape}]")
+            place = f"state {position}" if side == "state" else f"{side}s[{position}]"
+            yield comment(f"{place} '{x.name}': {_kind(x)} [{shape}]")
             yield from _macros(f"{name}_{side.upper()}_{position}", x)
 
 
@@ -39,8 +42,18 @@ def _macros(prefix: str, x: ExportedPort) -> Iterator[str]:
 
 
 def workspace(name: str, programs: Programs, threads: int) -> str:
-    """Where the inputs' shapes are fixed, so is the workspace's size."""
+    """Where the inputs' shapes are fixed, or a capacity limits them, so is the workspace's size."""
     nbytes = dims.substitute(memory.arena_size(programs.first), {THREADS: threads}) + memory.ALIGNMENT
-    if programs.has_free_axes or not isinstance(nbytes, int):
+    if programs.state and programs.state.bounds:
+        most, meaning = programs.state.bounds.largest(nbytes), f"The most that {name}_plan gives."
+    else:
+        most = nbytes if isinstance(nbytes, int) and not programs.has_free_axes else None
+        meaning = f"What {name}_plan always gives."
+    return "" if most is None else f"\n{comment(meaning)}\n#define {name}_WORKSPACE_SIZE {most}\n"
+
+
+def state(name: str, programs: Programs) -> str:
+    if (nbytes := state_size(programs)) is None:
         return ""
-    return f"\n/* What {name}_plan always gives. */\n#define {name}_WORKSPACE_SIZE {nbytes}\n"
+    meaning = "The bytes that context->state needs, if it is set."
+    return f"\n/* {meaning} */\n#define {name}_STATE_SIZE {nbytes}\n"

@@ -5,7 +5,7 @@ from onnxkiln.compiler.buffers import Buffer
 from onnxkiln.compiler.c.module import Module
 from onnxkiln.compiler.c.writer import c_type, runtime_file, string
 from onnxkiln.errors import UnsupportedError
-from onnxkiln.exporting import declarations, single_header
+from onnxkiln.exporting import declarations, single_header, state_tables
 from onnxkiln.exporting.choices import Choices
 from onnxkiln.exporting.filling import filled, mark_of, rows_of
 from onnxkiln.exporting.programs import ExportedPort, Programs
@@ -23,10 +23,11 @@ def render(choices: Choices, programs: Programs) -> dict[str, bytes]:
     if choices.threads > 1:
         module.definitions.headers["kiln_pool.h"] = None
     code = module.source()
-    weights = Weights.of(module.definitions.weights, code, choices.weights)
-    mark = mark_of(code + str(weights.offsets), weights.known)
+    state = state_tables.source(name, programs.state, module.definitions) if programs.state else ""
+    weights = Weights.of(module.definitions.weights, code + state, choices.weights)
+    mark = mark_of(code + state + str(weights.offsets), weights.known)
     header = _header(choices, programs, weights, mark)
-    source, wrapper = _source(name, programs, weights, module, code, mark), _wrapper(name, programs)
+    source, wrapper = _source(name, programs, weights, module, code, state, mark), _wrapper(name, programs)
     texts = {f"{name}.h": header, f"{name}.c": source, f"{name}.hpp": wrapper}
     if choices.single_header:
         texts = {f"{name}.h": single_header.joined(name, module, header, source, wrapper)}
@@ -47,6 +48,9 @@ def _header(choices: Choices, programs: Programs, weights: Weights, mark: str) -
         output_count=len(programs.outputs),
         weights_size=len(weights.file or b""),
         threads=choices.threads,
+        state_count=len(programs.state.ports) if programs.state else 0,
+        state_size=declarations.state(choices.name, programs),
+        state_functions=filled("state.h", name=choices.name) if programs.state else "",
         workspace=declarations.workspace(choices.name, programs, choices.threads),
         lookups=filled("strings.h", name=choices.name, count=len(programs.strings))
         if programs.has_text
@@ -54,16 +58,22 @@ def _header(choices: Choices, programs: Programs, weights: Weights, mark: str) -
     )
 
 
-def _source(name: str, programs: Programs, weights: Weights, module: Module, code: str, mark: str) -> str:
-    ports = [(len(x.shape), x.type.itemsize, 0) for x in programs.inputs]
-    for y in programs.outputs:
+def _source(
+    name: str, programs: Programs, weights: Weights, module: Module, code: str, state: str, mark: str
+) -> str:
+    ports = [(len(shape), x.dtype.itemsize, 0) for x, shape in programs.first.inputs]
+    for y, shape in programs.first.outputs:
         ports.append(
-            (len(y.shape), y.type.itemsize, module.definitions.allocation(Buffer("growing", y.type)))
+            (len(shape), y.dtype.itemsize, module.definitions.allocation(Buffer("growing", y.dtype)))
         )
     text = filled(
         "model.c",
         name=name,
         code=code,
+        state=state,
+        with_state="_with_state" if state else "",
+        input_count=len(programs.first.inputs),
+        output_count=len(programs.first.outputs),
         mark=mark,
         second="kiln_refuse" if programs.second is None else "kiln_second",
         may_turn_back=int(programs.may_turn_back),
@@ -92,6 +102,7 @@ def _wrapper(name: str, programs: Programs) -> str:
         inputs=", ".join(f"input{i}.bind({string(x.name)}, {_lengths(x)})" for i, x in enumerate(inputs)),
         types=", ".join(c_type(y.type) for y in outputs),
         ranks=", ".join(str(len(y.shape)) for y in outputs),
+        copy_state=f"check(::{name}_copy_state(&context_, &other.context_));" if programs.state else "",
         draws=str(programs.needs_entropy).lower(),
         returned="std::move(std::get<0>(results))" if len(types) == 1 else "results",
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -15,7 +16,10 @@ from onnxkiln.compiler.tracing import needs_host
 from onnxkiln.dims import Undecidable
 from onnxkiln.errors import OnnxkilnError, OperandError, UnsupportedError
 from onnxkiln.exporting import strings
+from onnxkiln.exporting.choices import Choices
 from onnxkiln.exporting.refusals import maker, on_host, refusal
+from onnxkiln.exporting.state import ExportedStream
+from onnxkiln.exporting.state_bounds import Bounds, bounds_of
 from onnxkiln.exporting.strings import Strings
 from onnxkiln.frontend.graph import Graph
 from onnxkiln.ir.control import Guard
@@ -37,14 +41,41 @@ class ExportedPort(Port):
 
 
 @dataclass(frozen=True)
+class State:
+    """The values that an export carries from each run to the next."""
+
+    stream: ExportedStream
+    bounds: Bounds | None
+    """None if it lives on the heap."""
+
+    @cached_property
+    def ports(self) -> list[ExportedPort]:
+        """Each is named as the input that it feeds."""
+        ports = [_input(carry.port) for carry in self.stream.plan.carries]
+        for index, carry in enumerate(self.stream.plan.carries if self.bounds else ()):
+            assert self.bounds is not None
+            shape: list[int | str | None] = list(self.bounds.shapes[index])
+            if carry.store:
+                shape[carry.store.axis] = ports[index].shape[carry.store.axis]
+            ports[index] = replace(ports[index], shape=tuple(shape))
+        return ports
+
+    @property
+    def outputs(self) -> list[str]:
+        return [carry.output for carry in self.stream.plan.carries]
+
+
+@dataclass(frozen=True)
 class Programs:
     inputs: list[ExportedPort]
+    """The caller's, as are the outputs. If there is state, the programs have more of each after these."""
     outputs: list[ExportedPort]
     target: Target
     first: Program
     second: Program | None
     """For inputs that break an assumption of the first, if there can be any and they can be compiled for."""
     strings: list[str]
+    state: State | None = None
 
     @property
     def has_text(self) -> bool:
@@ -65,6 +96,22 @@ class Programs:
         """Whether the second program may be needed after the first has begun to compute."""
         steps = self.first.steps
         return self.second is not None and _has_guard(steps[steps.index(self.first.arena) :])
+
+
+def compile_export(model: Graph, choices: Choices, target: Target) -> Programs:
+    """With the state that the choices ask for."""
+    if not choices.has_state:
+        return compile_programs(model, target)
+    stream = ExportedStream.of(model, choices)
+    whole = compile_programs(stream.graph(), target)
+    return replace(
+        whole,
+        inputs=whole.inputs[: len(stream.plan.fed)],
+        outputs=whole.outputs[: len(stream.shown)],
+        first=stream.adapt(whole.first),
+        second=whole.second and stream.adapt(whole.second),
+        state=State(stream, bounds_of(stream, whole.first)),
+    )
 
 
 def compile_programs(whole: Graph, target: Target) -> Programs:

@@ -6,7 +6,7 @@ from onnxkiln.compiler.c.module import Module
 from onnxkiln.compiler.c.writer import runtime_file
 from onnxkiln.exporting.filling import filled, mark_of, template
 
-_TEMPLATES = ("model.c", "strings.c")
+_TEMPLATES = ("model.c", "state.c", "strings.c")
 _PRIVATE_NAME = re.compile(r"\b(?:kiln|KILN)_\w+(?![\w$])")
 _MACRO = re.compile(r"^#define (\w+)", re.MULTILINE)
 _FUNCTION = re.compile(r"(?:KILN_KERNEL\(|void )(\w+)")

@@ -1,9 +1,11 @@
 """Compare an export with the NumPy engine."""
 
+import ctypes
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from functools import partial
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -13,9 +15,9 @@ from onnxkiln.base.dtypes import STRING, Array
 from onnxkiln.errors import InputError, OperandError, VerificationError
 from onnxkiln.exporting.calling import Built
 from onnxkiln.exporting.programs import ExportedPort, Programs
+from onnxkiln.exporting.references import Calls, ReferenceModel, ReferenceStream
 from onnxkiln.frontend.graph import Graph
 from onnxkiln.ir.scalars import nudged_rounding
-from onnxkiln.runtime.interpreter import Interpreter
 
 _LENGTHS = [(3, 32), (3, 3), (1, 224), (1, 1)]
 """For made-up inputs, the first that the model accepts: the length of a first axis, and of any other."""
@@ -23,6 +25,29 @@ _QUANTISING = ("Quantize", "QLinear", "QGemm", "QAttention", "MatMulNBits")
 _NUDGE = 2.0**-7
 """A code this near a tie may go either way, and moves all after it. An export may differ by as much."""
 _MOST_NOISE = 0.25
+
+Engine: TypeAlias = Callable[[Calls], Calls]
+"""From each call's inputs to its outputs. The first call starts from the first state."""
+
+
+class _Continuing(Built):
+    """Its context is initialised before the first call, and released after the last."""
+
+    _skipped: tuple[str, ...] = ()
+
+    def in_turn(self, calls: Calls) -> Calls:
+        results = []
+        self._skipped = ("release",)
+        try:
+            for inputs in calls:
+                results.append(self(inputs))
+                self._skipped = ("init", "release")
+        finally:
+            super()._function("release", None)(ctypes.byref(self._context))
+        return results
+
+    def _function(self, name: str, returns: Any) -> Any:
+        return (lambda *_: 0) if name in self._skipped else super()._function(name, returns)
 
 
 @dataclass(frozen=True)
@@ -41,20 +66,29 @@ class Check:
         return None if verify is False else cls({} if verify is True else verify, tolerance)
 
     def run(self, graph: Graph, programs: Programs, name: str, files: Mapping[str, bytes]) -> None:
-        engine = Interpreter(graph)
-        inputs, expected = self._example(graph, engine, programs.strings)
-        again = engine(inputs)
-        results = Built(name, files, programs)(inputs)
+        """Build the C for this machine, and compare that."""
+        self.compare(graph, programs, lambda calls: _Continuing(name, files, programs).in_turn(calls))
+
+    def compare(self, graph: Graph, programs: Programs, export: Engine) -> None:
+        """There is one call, or several if the export has state."""
+        engine = ReferenceStream(programs.state.stream) if programs.state else ReferenceModel(graph)
+        calls, expected = self._example(engine, programs.strings)
+        again, results = engine(calls), export(calls)
+        nudged = [_with_nudge(engine, calls, sign * _NUDGE) for sign in (1, -1) if _quantises(graph)]
         compared = 0
-        nudged = [_with_nudge(engine, inputs, sign * _NUDGE) for sign in (1, -1) if _quantises(graph)]
-        for y, found, wanted, other, *near in zip(programs.outputs, results, expected, again, *nudged):
-            wanted, other = _as_array(wanted, y), _as_array(other, y)
+        for position, y in enumerate(programs.outputs):
+            wanted, other, *near = (
+                _joined([_as_array(outputs[position], y) for outputs in each])
+                for each in (expected, again, *nudged)
+            )
             if difference(other, wanted).error:
-                warnings.warn(f"the output '{y.name}' is random, so it was not verified", stacklevel=3)
+                warnings.warn(f"the output '{y.name}' is random, so it was not verified", stacklevel=4)
                 continue
             compared += 1
-            noise = max((_gap(_as_array(each, y), wanted).error for each in near), default=0)
-            gap = _gap(found, wanted) if noise else difference(found, wanted)
+            found = [outputs[position] for outputs in results]
+            _check_shapes(y, found, [outputs[position] for outputs in expected])
+            noise = max((_gap(each, wanted).error for each in near), default=0)
+            gap = _gap(_joined(found), wanted) if noise else difference(_joined(found), wanted)
             if gap.error > self.tolerance + min(2 * noise, _MOST_NOISE):
                 raise VerificationError(
                     f"the export's output '{y.name}' differs from the NumPy engine's: {gap}"
@@ -62,18 +96,17 @@ class Check:
         if not compared:
             raise VerificationError("every output is random; give inputs for which the model draws no noise")
 
-    def _example(self, graph: Graph, engine: Interpreter, table: list[str]) -> tuple[list[Any], list[Any]]:
-        texts = {port.name for port in graph.inputs if port.type == STRING}
+    def _example(self, engine: ReferenceModel | ReferenceStream, table: list[str]) -> tuple[Calls, Calls]:
+        texts = {port.name for port in engine.inputs if port.type == STRING}
         given = {name: _spelt_out(x, table) if name in texts else x for name, x in self.given.items()}
-        given = feeds.checked(given, (), graph.inputs)
-        failures = []
+        given = feeds.checked(given, (), engine.inputs)
+        failures, words = [], [*table, _outside(table)]
         for lengths in _LENGTHS:
-            made = samples.made_up(graph.inputs, given, lengths=lengths, words=[*table, _outside(table)])
-            inputs = [(given | made)[port.name] for port in graph.inputs]
+            made = partial(samples.made_up, engine.inputs, given, lengths=lengths, words=words)
             try:
-                return inputs, engine(inputs)
+                return engine.example(given, made)
             except OperandError as error:
-                if not made:
+                if len(given) == len(engine.inputs):
                     raise
                 failures.append(error)
         raise InputError(f"cannot make up inputs that the model accepts, so give some. {failures[0]}")
@@ -83,9 +116,23 @@ def _quantises(graph: Graph) -> bool:
     return any(word in node.op_type for node in graph.all_nodes() for word in _QUANTISING)
 
 
-def _with_nudge(engine: Interpreter, inputs: list[Any], steps: float) -> list[Any]:
+def _with_nudge(engine: Engine, calls: Calls, steps: float) -> Calls:
     with nudged_rounding(steps):
-        return engine(inputs)
+        return engine(calls)
+
+
+def _check_shapes(y: ExportedPort, found: list[Array], expected: list[Any]) -> None:
+    for number, (x, wanted) in enumerate(zip(found, expected, strict=True), 1):
+        if len(found) > 1 and x.shape != (shape := _as_array(wanted, y).shape):
+            raise VerificationError(
+                f"in call {number} the export's output '{y.name}' has shape {x.shape};"
+                f" the NumPy engine's has {shape}"
+            )
+
+
+def _joined(results: list[Array]) -> Array:
+    """One sample has no scale of its own, so all the calls' results are measured against their largest."""
+    return results[0] if len(results) == 1 else np.concatenate([x.ravel() for x in results])
 
 
 def _gap(found: Array, wanted: Array) -> Difference:

@@ -31,6 +31,8 @@ from onnxkiln.tensor import Tensor
 from onnxkiln.tensor.core import apply
 from onnxkiln.tensor.trace import Trace, current
 
+_POSITION = "position"
+
 
 class Blockwise(NamedTuple):
     graph: Graph
@@ -39,6 +41,11 @@ class Blockwise(NamedTuple):
     """Each new input, and the new output that feeds it next."""
     initial: dict[str, Array]
     """Each new input's first value. Its free axes have length 1."""
+
+    @property
+    def position(self) -> str | None:
+        """The input that counts the steps so far, if anything depends on that."""
+        return next((name for name in self.carried if name.startswith(_POSITION)), None)
 
 
 def blockwise(graph: Graph, along: Mapping[str, int]) -> Blockwise:
@@ -115,7 +122,7 @@ class _Program:
         self.facts = [(y.dtype, _declared(y.shape)) for y in results]
         self._counts = any(not node.symbols().isdisjoint([seen, started]) for node in trial.nodes)
         if self._counts:
-            self.states.append(State("position", (1,), np.zeros((), INT64)))
+            self.states.append(State(_POSITION, (1,), np.zeros((), INT64)))
 
     def _output_frame(self, signal: Signal, name: str) -> Frame:
         if signal.place.outer != 1:

@@ -63,6 +63,15 @@ def with_free_length(graph: Graph, axes: Mapping[str, int]) -> tuple[Graph, str]
     return replace(graph, inputs=inputs, nodes=nodes), time
 
 
+def with_block(graph: Graph, axes: Mapping[str, int], block: int) -> Graph:
+    """For a graph that takes blocks: they all have this length."""
+    inputs = (
+        replace(port, shape=replaced(port.shape or (), axes[port.name], block)) if port.name in axes else port
+        for port in graph.inputs
+    )
+    return replace(graph, inputs=tuple(inputs))
+
+
 def unused(name: str, taken: Collection[str]) -> str:
     while name in taken:
         name += "_"

@@ -89,6 +89,15 @@ def example(conditions: Sequence[Size]) -> int | None:
     return next(map(int, lengths[_holding(conditions, lengths)]), None)
 
 
+def phases(size: Size) -> list[int]:
+    """Values of `SEEN` that show all of a size's ripple, early and late. It may have other symbols."""
+    others = dict.fromkeys(dims.symbols_of(size), 1)
+    if SEEN not in others:
+        return [0]
+    far = _far(_common_period(dims.substitute(size, {**others, SEEN: SEEN.dim + 2**28})))
+    return [*range(len(far) + 1), *far.tolist()]
+
+
 def _far(period: int) -> Array:
     return np.arange(period) + 2**28 // period * period
 

@@ -65,6 +65,11 @@ class Carry:
     value, and the two change places.
     """
 
+    @property
+    def grows(self) -> bool:
+        """Whether it has a store, and is not a history of a fixed length that slides through that."""
+        return self.store is not None and not isinstance((self.port.shape or ())[self.store.axis], int)
+
 
 @dataclass(frozen=True)
 class StreamPlan:

@@ -1,5 +1,6 @@
 """A model's graph, changed so that the carried values that grow or slide stay in their stores."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -53,17 +54,20 @@ def replaced_rows(past: Value, present: Value) -> list[Value]:
     return list(node.inputs[2:]) if node and is_update else []
 
 
-def stream_graph(graph: Graph, plan: StreamPlan) -> Graph:
-    """With the ports that `StreamPlan` describes."""
+def label_of(carry: Carry) -> str:
+    return f"the carried value '{carry.port.name}'"
+
+
+def stream_graph(graph: Graph, plan: StreamPlan, shown: Sequence[str]) -> Graph:
+    """With the ports that `StreamPlan` describes, and `shown` for its plain outputs."""
     states, stores, before, after, results = [], [], [], [], []
     mirrors: list[Port] = []
     for carry in plan.carries:
-        name, store = carry.port.name, carry.store
+        name, store, label = carry.port.name, carry.store, label_of(carry)
         if axes := carry.mirrored_axes:
             latest, mirror, lacking, following = (
                 _unused(f"{what} of {name}", graph) for what in _MIRROR_PORTS
             )
-            label = f"the carried value '{name}'"
             before.append(_node(label, partial(_catch_up, axes), (mirror, latest, lacking), name))
             after.append(_node(label, partial(_keep_mirror, axes), (name, carry.output), following))
             states.append(replace(carry.port, name=latest))
@@ -75,7 +79,7 @@ def stream_graph(graph: Graph, plan: StreamPlan) -> Graph:
             results += [] if carry.is_constant else [carry.output]
             continue
         window, buffer = _ports(carry, store, graph)
-        following, label = _unused(f"the next window of {name}", graph), f"the carried value '{name}'"
+        following = _unused(f"the next window of {name}", graph)
         before.append(_node(label, partial(_read, store), (buffer.name, window.name), name))
         reads = (buffer.name, window.name, name, carry.output)
         after.append(_node(label, partial(_keep, store), reads, following))
@@ -85,7 +89,21 @@ def stream_graph(graph: Graph, plan: StreamPlan) -> Graph:
     whole = replace(
         graph, inputs=(*plan.fed, *states, *stores, *mirrors), nodes=(*before, *graph.nodes, *after)
     )
-    return whole.pruned([*plan.plain, *results])
+    return whole.pruned([*shown, *results])
+
+
+def with_count_as_length(graph: Graph, carry: Carry) -> Graph:
+    """A carried count, passed as an empty array of shape [count, 0]. Sizes that it decides can be planned."""
+    name, label = carry.port.name, label_of(carry)
+    given, following = (_unused(f"{what} of {name}", graph) for what in ("the count", "the next count"))
+    before = _node(label, lambda x: tn.from_sizes(x.shape[:1]), (given,), name)
+    after = _node(label, lambda count: tn.full([count.as_size(), 0], 0, UINT8), (carry.output,), following)
+    return replace(
+        graph,
+        inputs=tuple(Port(given, UINT8, (given, 0)) if x.name == name else x for x in graph.inputs),
+        outputs=tuple(Port(following, None, None) if y.name == carry.output else y for y in graph.outputs),
+        nodes=(before, *graph.nodes, after),
+    )
 
 
 def _ports(carry: Carry, store: Store, graph: Graph) -> tuple[Port, Port]:
@@ -101,7 +119,7 @@ def _unused(name: str, graph: Graph) -> str:
     return _unused(f"{name}'", graph) if name in graph.names else name
 
 
-def _node(label: str, function: partial[Tensor], inputs: tuple[str, ...], output: str) -> Node:
+def _node(label: str, function: Callable[..., Tensor], inputs: tuple[str, ...], output: str) -> Node:
     return Node(label, inputs, (output,), {}, Operator(1, function, widen=False), None)
 
 

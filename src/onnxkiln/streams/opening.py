@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -13,7 +13,7 @@ from onnxkiln.errors import InputError
 from onnxkiln.streams.carries import StreamPlan
 
 if TYPE_CHECKING:
-    from onnxkiln.base.dtypes import Array
+    from onnxkiln.base.dtypes import Array, Port
     from onnxkiln.frontend.graph import Graph
 
 
@@ -39,6 +39,13 @@ class Request(NamedTuple):
         return cls(tuple((carried or {}).items()), tuple((along or {}).items()))
 
 
+class _Carrying(NamedTuple):
+    graph: Graph
+    carried: dict[str, str]
+    firsts: dict[str, Array]
+    position: str | None
+
+
 @dataclass(frozen=True)
 class Streaming:
     """The model is read and traced only if its plan or its graph is asked for."""
@@ -49,23 +56,35 @@ class Streaming:
     """Whether values that grow or slide get stores."""
     mirrors: bool = False
     """Whether values whose rows are replaced get mirrors."""
+    block: int | None = None
+    """The length that all blocks have, if that is fixed."""
 
     def plan(self) -> StreamPlan:
         from onnxkiln.streams.planning import plan_stream
 
-        graph, carried, firsts = self._carrying
+        graph, carried, firsts, _ = self._carrying
         outputs = tuple(dict.fromkeys(port.name for port in self.model().outputs))
         return plan_stream(
             graph, carried, firsts=firsts, outputs=outputs, in_place=self.in_place, mirrors=self.mirrors
         )
 
-    def graph(self, plan: StreamPlan) -> Graph:
+    def graph(self, plan: StreamPlan, shown: Sequence[str] | None = None) -> Graph:
         from onnxkiln.streams.in_place import stream_graph
 
-        return stream_graph(self._carrying[0], plan)
+        return stream_graph(self._carrying.graph, plan, shown or plan.plain)
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        """As declared for one call."""
+        return self._carrying.graph.outputs
+
+    @property
+    def position(self) -> str | None:
+        """The carried input that counts the steps so far, if there is one."""
+        return self._carrying.position
 
     @cached_property
-    def _carrying(self) -> tuple[Graph, dict[str, str], dict[str, Array]]:
+    def _carrying(self) -> _Carrying:
         from onnxkiln.streams.pairing import usual_pairs
 
         model, carried = self.model(), dict(self.request.carried)
@@ -75,9 +94,13 @@ class Streaming:
             x.name: np.asarray(model.initializers[x.name]) for x in model.overridable if x.name in carried
         }
         graph = model.fed(carried)
-        if self.request.along:
-            from onnxkiln.streams.along import blockwise
+        if not (along := dict(self.request.along)):
+            return _Carrying(graph, carried, firsts, None)
+        from onnxkiln.streams.along import blockwise
+        from onnxkiln.streams.along_inputs import checked_axes, with_block
 
-            graph, histories, zeros = blockwise(graph, dict(self.request.along))
-            carried, firsts = carried | histories, firsts | zeros
-        return graph, carried, firsts
+        blocks = blockwise(graph, along)
+        graph = blocks.graph
+        if self.block is not None:
+            graph = with_block(graph, checked_axes(graph, along), self.block)
+        return _Carrying(graph, carried | blocks.carried, firsts | blocks.initial, blocks.position)

@@ -10,7 +10,9 @@ _PAST = re.compile(r"past(_key_values?)?", re.IGNORECASE)
 _PRESENT = ("present", "present_key_values", "present_key_value")
 _NEXT = ("{}N", "{}n", "{}_n", "{}_out", "{}_next", "{}_new", "out_{}", "next_{}", "new_{}")
 _FIRST = re.compile(r"^(?:in_)?(.+?)(?:_in|_?0)?$")
-_ADVICE = 'say what is carried, as in stream({"input": "the output that feeds it next"})'
+_ADVICE = (
+    'say what is carried, as in stream({"input": "the output that feeds it next"}) or --carry INPUT=OUTPUT'
+)
 
 
 def usual_pairs(inputs: Sequence[Port], outputs: Sequence[Port]) -> dict[str, str]:

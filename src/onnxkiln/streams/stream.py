@@ -31,7 +31,7 @@ class Stream:
     def __init__(self, runner: Runner, initial: Mapping[str, Any]) -> None:
         self._runner, self._lock = runner, threading.Lock()
         carries = runner.plan.carries
-        self._initial = _checked_initial(carries, initial)
+        self._initial = checked_initial(carries, initial)
         self._varies_in_size = any(carry.store is None and not _is_fixed(carry) for carry in carries)
         self._plain = {name: position for position, name in enumerate(runner.plan.plain)}
         self._carried = {carry.output: i for i, carry in enumerate(carries)}
@@ -147,7 +147,7 @@ def _is_fixed(carry: Carry) -> bool:
     return carry.port.shape is not None and all(isinstance(length, int) for length in carry.port.shape)
 
 
-def _checked_initial(carries: Sequence[Carry], initial: Mapping[str, Any]) -> dict[str, Any]:
+def checked_initial(carries: Sequence[Carry], initial: Mapping[str, Any]) -> dict[str, Any]:
     names = [carry.port.name for carry in carries]
     for name in initial:
         if name not in names:

@@ -1,7 +1,9 @@
 /* Runs the model "$name" on .npy files: the inputs in order, and then the outputs in order.
 
      cc -std=c11 -O2 -march=native -fwrapv -fno-math-errno $name.c ${name}_main.c -o $name -lm
-     ./$name IN.npy... OUT.npy... */
+     ./$name IN.npy... OUT.npy...
+
+   More inputs and outputs may follow, for more calls. The model's state goes on from one to the next. */
 
 #include <errno.h>
 #include <stdarg.h>
@@ -29,11 +31,18 @@ $ports
 static void *buffers[PORTS], *weights;
 static kiln_context context;
 
+static void free_buffers(void) {
+  free(context.workspace);
+  context.workspace = NULL;
+  for (int i = 0; i < PORTS; i++) free(buffers[i]);
+  memset(buffers, 0, sizeof buffers);
+}
+
 static void clean_up(void) {
   ${name}_release(&context);
-  free(context.workspace);
+  free_buffers();
+  free(context.state);
   free(weights);
-  for (int i = 0; i < PORTS; i++) free(buffers[i]);
 }
 
 __attribute__((format(printf, 1, 2))) static _Noreturn void fail(const char *format, ...) {
@@ -151,25 +160,33 @@ static void write_output(const char *path, const struct port *port, const kiln_t
     fail("cannot write %s: %s", path, strerror(errno));
 }
 
+static void call(char **paths) {
+  static kiln_tensor tensors[PORTS];
+  memset(tensors, 0, sizeof tensors);
+  for (int i = 0; i < INPUTS; i++) read_input(paths[i], i, &tensors[i]);
+  check(${name}_plan(&context, tensors, tensors + INPUTS, &context.workspace_size));
+  context.workspace = allocate(context.workspace_size);
+  for (int i = INPUTS; i < PORTS; i++)
+    if (tensors[i].shape[0] >= 0) tensors[i].data = buffers[i] = allocate(bytes_of(&tensors[i], &ports[i]));
+  check(${name}_run(&context, tensors, tensors + INPUTS));
+  for (int i = INPUTS; i < PORTS; i++) write_output(paths[i], &ports[i], &tensors[i]);
+  free_buffers();
+}
+
 int main(int argc, char **argv) {
-  if (argc != PORTS + 1) {
+  if (argc < PORTS + 1 || (argc - 1) % PORTS) {
     fputs("usage: $name", stderr);
     for (int i = 0; i < PORTS; i++) fprintf(stderr, " %s:%s.npy", i < INPUTS ? "IN" : "OUT", ports[i].name);
-    fputc('\n', stderr);
+    fputs(${name}_STATE_COUNT ? ", and the same for each further call\n" : "\n", stderr);
     return EXIT_FAILURE;
   }
   atexit(clean_up);
   const size_t weights_size = ${name}_WEIGHTS_SIZE ? read_weights(argv[0]) : 0;
   check(${name}_init(&context, weights, weights_size));
   context.seed = (uint64_t)time(NULL) << 32 ^ (uint64_t)clock() ^ (uintptr_t)argv;
-
-  static kiln_tensor tensors[PORTS];
-  for (int i = 0; i < INPUTS; i++) read_input(argv[1 + i], i, &tensors[i]);
-  check(${name}_plan(&context, tensors, tensors + INPUTS, &context.workspace_size));
-  context.workspace = allocate(context.workspace_size);
-  for (int i = INPUTS; i < PORTS; i++)
-    if (tensors[i].shape[0] >= 0) tensors[i].data = buffers[i] = allocate(bytes_of(&tensors[i], &ports[i]));
-  check(${name}_run(&context, tensors, tensors + INPUTS));
-  for (int i = INPUTS; i < PORTS; i++) write_output(argv[1 + i], &ports[i], &tensors[i]);
+#ifdef ${name}_STATE_SIZE
+  context.state = allocate(context.state_size = ${name}_STATE_SIZE);
+#endif
+  for (int first = 1; first < argc; first += PORTS) call(argv + first);
   return EXIT_SUCCESS;
 }

@@ -18,8 +18,8 @@ $code
 
 #define KILN_SECOND $second
 #define KILN_MAY_TURN_BACK $may_turn_back /* whether it may turn out false only in the middle of a run */
-#define KILN_INPUTS ${name}_INPUT_COUNT
-#define KILN_OUTPUTS ${name}_OUTPUT_COUNT
+#define KILN_INPUTS $input_count
+#define KILN_OUTPUTS $output_count
 
 typedef int kiln_program(kiln_context *, const kiln_tensor *, kiln_tensor *, size_t *workspace_size);
 
@@ -55,10 +55,14 @@ static int kiln_is_planned(const kiln_tensor *output, const struct kiln_port *po
   return port->rank == 0 || output->shape[0] >= 0;
 }
 
-static int kiln_check_call(kiln_context *context, const kiln_tensor *in, const kiln_tensor *out) {
+static int kiln_check_context(kiln_context *context) {
   if (!context) return KILN_BAD_ARGUMENT;
-  if (!context->weights) return kiln_misuse(context, "${name}_init has not succeeded on this context", 0, 0);
-  if (!out || (KILN_INPUTS && !in)) return kiln_misuse(context, "the inputs or the outputs are NULL", 0, 0);
+  return context->weights ? KILN_OK : kiln_misuse(context, "${name}_init has not succeeded on this context", 0, 0);
+}
+
+static int kiln_check_call(kiln_context *context, const kiln_tensor *in, const kiln_tensor *out) {
+  KILN_TRY(kiln_check_context(context));
+  if (!out || (${name}_INPUT_COUNT && !in)) return kiln_misuse(context, "the inputs or the outputs are NULL", 0, 0);
   return KILN_OK;
 }
 
@@ -73,8 +77,8 @@ static int kiln_check_call(kiln_context *context, const kiln_tensor *in, const k
 #endif
 
 /* Choose a program. Where the other may yet take over, a shape is promised only if both agree on it. */
-static int kiln_plan(kiln_context *context, const kiln_tensor *in, kiln_tensor *out, size_t *workspace_size,
-                     kiln_program **program) {
+static int kiln_choose(kiln_context *context, const kiln_tensor *in, kiln_tensor *out, size_t *workspace_size,
+                       kiln_program **program) {
   const int verdict = (*program = kiln_first)(context, in, out, workspace_size);
   if (verdict == KILN_GUARD_FAILED) return (*program = KILN_SECOND)(context, in, out, workspace_size);
   if (verdict != KILN_OK || !KILN_MAY_TURN_BACK) return verdict;
@@ -114,7 +118,7 @@ static int kiln_run_with_care(kiln_context *context, const kiln_tensor *in, kiln
   KILN_OUTPUT_LIST(promised, $promise_block);
   kiln_program *program;
   size_t unused;
-  KILN_TRY(kiln_plan(context, in, promised, &unused, &program));
+  KILN_TRY(kiln_choose(context, in, promised, &unused, &program));
   int verdict = kiln_attempt(context, program, in, out, promised);
   if (verdict != KILN_GUARD_FAILED) return verdict;
   void *workspace = context->workspace; /* it was sized for the first program */
@@ -124,6 +128,16 @@ static int kiln_run_with_care(kiln_context *context, const kiln_tensor *in, kiln
   return verdict;
 }
 
+static int kiln_plan(kiln_context *context, const kiln_tensor *in, kiln_tensor *out, size_t *workspace_size) {
+  kiln_program *program;
+  return kiln_choose(context, in, out, workspace_size, &program);
+}
+
+static int kiln_run(kiln_context *context, const kiln_tensor *in, kiln_tensor *out) {
+  const int verdict = KILN_MAY_TURN_BACK ? kiln_run_with_care(context, in, out) : kiln_first(context, in, out, NULL);
+  return verdict == KILN_GUARD_FAILED ? KILN_SECOND(context, in, out, NULL) : verdict;
+}
+$state
 static uint64_t kiln_checksum(const char *bytes, size_t size) {
   uint64_t sum = 0, word;
   for (size_t i = 0; i < size / sizeof word; i++) {
@@ -174,27 +188,29 @@ int ${name}_init(kiln_context *context, const void *weights, size_t size) {
 }
 
 int ${name}_plan(kiln_context *context, const kiln_tensor *inputs, kiln_tensor *outputs, size_t *workspace_size) {
-  kiln_program *program;
   size_t unused;
   KILN_TRY(kiln_check_call(context, inputs, outputs));
-  return kiln_plan(context, inputs, outputs, workspace_size ? workspace_size : &unused, &program);
+  return kiln_plan$with_state(context, inputs, outputs, workspace_size ? workspace_size : &unused);
 }
 
 int ${name}_run(kiln_context *context, const kiln_tensor *inputs, kiln_tensor *outputs) {
   KILN_TRY(kiln_check_call(context, inputs, outputs));
-  for (int i = 0; i < KILN_INPUTS; i++)
+  for (int i = 0; i < ${name}_INPUT_COUNT; i++)
     if (!inputs[i].data && kiln_bytes(&inputs[i], &kiln_ports[i]) > 0)
       return kiln_misuse(context, "input \001 has no data", i, 0);
   KILN_TRY(kiln_muster(context));
-  int verdict = KILN_MAY_TURN_BACK ? kiln_run_with_care(context, inputs, outputs)
-                                   : kiln_first(context, inputs, outputs, NULL);
-  if (verdict == KILN_GUARD_FAILED) verdict = KILN_SECOND(context, inputs, outputs, NULL);
+  const int verdict = kiln_run$with_state(context, inputs, outputs);
   context->run += verdict != KILN_BAD_ARGUMENT;
   return verdict;
 }
 
+void ${name}_reset(kiln_context *context) {
+  if (context) context->carried = NULL;
+}
+
 void ${name}_release(kiln_context *context) {
   if (!context) return;
+  ${name}_reset(context);
 #if ${name}_THREADS > 1
   if (context->crew) kiln_close_pool((struct kiln_pool *)context->crew);
   context->crew = NULL;

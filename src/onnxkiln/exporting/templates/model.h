@@ -19,12 +19,16 @@ $arguments
 #define ${name}_INPUT_COUNT $input_count
 #define ${name}_OUTPUT_COUNT $output_count
 
+/* The values that each run carries to the next, in its context. A run that fails leaves them as they were.
+   They may decide the outputs' shapes and the workspace's size: plan before each run, unless those are fixed. */
+#define ${name}_STATE_COUNT $state_count
+
 /* The size of the file $name.weights; 0 if the weights are in $name.c and there is no such file. */
 #define ${name}_WEIGHTS_SIZE $weights_size
 
 /* The threads that one run uses. With more than 1, build and link with -pthread. */
 #define ${name}_THREADS $threads
-$workspace
+$workspace$state_size
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -46,9 +50,12 @@ int ${name}_plan(kiln_context *context, const kiln_tensor *inputs, kiln_tensor *
    Only what the plan cannot foresee, because it depends on the inputs' values, is then allocated. */
 int ${name}_run(kiln_context *context, const kiln_tensor *inputs, kiln_tensor *outputs);
 
-/* Free what runs have allocated, and end their threads. The context stays usable. */
+/* Put the carried values, if there are any, back to their first ones. */
+void ${name}_reset(kiln_context *context);
+
+/* Reset, free what runs have allocated, and end their threads. The context stays usable. */
 void ${name}_release(kiln_context *context);
-$lookups
+$state_functions$lookups
 #ifdef __cplusplus
 }
 #endif

@@ -111,6 +111,7 @@ class Session {
   // A copy shares the weights, and has working memory of its own.
   Session(const Session &other) : weights_(other.weights_), size_(other.size_) {
     start();
+    $copy_state
   }
   Session &operator=(const Session &) = delete;
   ~Session() { ::${name}_release(&context_); }

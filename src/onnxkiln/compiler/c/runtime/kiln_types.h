@@ -10,7 +10,8 @@ enum {
   KILN_OK,
   KILN_BAD_ARGUMENT,  /* a shape, a buffer or the weights are not what the model expects */
   KILN_BAD_OPERAND,   /* a node cannot compute with these inputs, such as an index out of range */
-  KILN_OUT_OF_MEMORY
+  KILN_OUT_OF_MEMORY,
+  KILN_FULL           /* the state has no room for this call, since its capacity is used up */
 };
 
 /* A dense row-major array. Its type and rank are the model's. */
@@ -34,13 +35,17 @@ struct kiln_crew {
   void *(*place)(struct kiln_context *context, int output, const int64_t *shape); /* see kiln_place_output */
 };
 
-/* What one run at a time works with. Start with every field zero. */
+/* What one run at a time works with. Start with every field zero. All the exports in a program share this
+   type, whenever they were made, so a new field takes its bytes from the message. */
 typedef struct kiln_context {
   void *workspace; /* if NULL, working memory comes from the heap and is kept for the next run */
   size_t workspace_size;
-  uint64_t seed;     /* for random operators that have no seed; each draw advances it */
-  char message[504]; /* why the last call failed */
-  uint64_t run;      /* for random operators that have a seed; each run advances it by one */
+  uint64_t seed; /* for random operators that have no seed; each draw advances it */
+  char message[504 - 3 * sizeof(void *)]; /* why the last call failed */
+  struct kiln_state *carried;             /* private */
+  void *state; /* memory for the values that a model carries from run to run; if NULL, it comes from the heap */
+  size_t state_size;
+  uint64_t run; /* for random operators that have a seed; each run advances it by one */
 
   /* The rest is private. */
   const char *weights;
