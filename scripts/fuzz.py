@@ -2,6 +2,7 @@
 
 With --damage, check instead that damaged copies of each are refused with a message, or run.
 
+A line `terminate called` is no failure: it comes from the process that is set apart for onnxruntime.
 To look into a seed that fails: ONNXKILN_TEST_GRAPHS=7-8 pytest tests/compiler/test_random_graphs.py
 """
 

@@ -58,6 +58,40 @@ def test_a_third_derivative():
     check(proto, {"x": X}, [np.sin(X), np.cos(X), -np.sin(X), -np.cos(X)])
 
 
+def test_a_value_inside_an_earlier_gradient_is_refused():
+    with pytest.raises(UnsupportedError, match="cannot vary 'h'"):
+        onnxkiln.gradient(onnxkiln.gradient(network(), of="y", wrt="x"), of="x_grad", wrt="h")
+
+
+def test_a_second_derivative_where_only_a_run_tells_the_ranks():
+    feeds = {"x": X, "axes": ints(1)}
+    proto = model(
+        [node("Sin", "x", "s"), node("ReduceSum", "s axes", keepdims=0)], feeds, shapes={"axes": [None]}
+    )
+    proto = onnxkiln.gradient(onnxkiln.gradient(proto, of="y", wrt="x"), of="x_grad", wrt="x")
+    check(proto, feeds, [np.sin(X).sum(1), np.cos(X), -np.sin(X)])
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_cotangent_is_not_broadcast(engine):
+    session = onnxkiln.InferenceSession(
+        onnxkiln.gradient(network(), of="y", wrt="x", cotangent="u"), engine=engine
+    )
+    with pytest.raises(onnxkiln.OperandError, match="cannot reshape"):
+        session.run(None, {"x": X[:1], "u": H})
+
+
+def test_the_padding_of_a_sequence_does_not_reach_the_gradient():
+    feeds = {"x": normal(3, 2, 4), "lengths": np.int32([3, 1])}
+    proto = model(
+        [node("RNN", "x w r _ lengths", hidden_size=2)], feeds, "y", {"w": W.T[None], "r": normal(1, 2, 2)}
+    )
+    proto = onnxkiln.gradient(proto, of="y", wrt=["x", "w", "r"])
+    expected = onnxkiln.InferenceSession(proto, engine="numpy").run(None, feeds)
+    feeds["x"][1:, 1] = np.nan
+    check(proto, feeds, expected)
+
+
 def test_half_precision_gives_half_precision():
     x = X.astype(np.float16)
     proto = onnxkiln.gradient(model([node("Exp", "x", "e"), node("Mul", "e x")], {"x": x}), of="y", wrt="x")
@@ -117,11 +151,19 @@ STUMP = {
 @pytest.mark.parametrize(
     ("nodes", "message"),
     [
-        ([node("Cast", "x", "i", to=6, name="at fault"), node("Cast", "i", to=1)], "a conversion to int32"),
+        ([node("Cast", "x", "i", to=6, name="at fault"), node("Cast", "i", to=1)], "a conversion"),
         ([node("TreeEnsembleRegressor", "x", domain=ML, name="at fault", **STUMP)], "a decision tree"),
         (
             [node("QuantizeLinear", "x half", "q", name="at fault"), node("DequantizeLinear", "q half")],
-            "a conversion to uint8",
+            "a conversion",
+        ),
+        ([node("Cast", "x", "i", to=22, name="at fault"), node("Cast", "i", to=1)], "a conversion"),
+        (
+            [
+                node("QuantizeLinear", "x half", "q", output_dtype=17, name="at fault"),
+                node("Cast", "q", to=1),
+            ],
+            "a conversion",
         ),
         ([node("Dropout", "x half yes", name="at fault")], "it needs a seed"),
     ],
@@ -161,6 +203,7 @@ def test_the_gradient_sees_the_random_numbers_of_the_value(nodes, engine):
     ("names", "message"),
     [
         ({"of": "q", "wrt": "x"}, "has no value 'q'"),
+        ({"of": "y", "wrt": None}, "has no value None"),
         ({"of": "y", "wrt": []}, "one value or more"),
         ({"of": "y", "wrt": ["x", "x"]}, "each once"),
         ({"of": "y", "wrt": "i"}, r"'i' is tensor\(int64\)"),

@@ -84,7 +84,7 @@ def _described(node: Node) -> str:
         return "a decision tree"
     if isinstance(node.prim, Host):
         return "a function that runs in Python"
-    return f"a conversion to {dtypes.NAMES[node.outputs[0].dtype]}"
+    return "a conversion to integers or to quantised codes"
 
 
 def _refusal(node: Node, message: str) -> NoDerivative:

@@ -1,6 +1,6 @@
 """A Gradient node names a part of the graph around it. That part becomes its body, as a Loop has one."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from onnxkiln.base.dtypes import Port
@@ -42,13 +42,36 @@ def _body(gradient: Node, earlier: Sequence[Node], given: Collection[str]) -> Gr
     names = [*xs, *gradient.attributes.get("zs", ())]
     _check(gradient, names, {*given, *(name for node in earlier for name in node.outputs if name)})
     replaced = {name for name, actual in zip(names, gradient.inputs) if name != actual}
-    varying, nodes = {*xs, *replaced}, []
-    for node in earlier:
+    varying, nodes, between = {*xs, *replaced}, [], _between(earlier, names, y)
+    for node in between:
         is_shared = node.op_type in _DRAWS and not node.domain and not replaced
         if not is_shared and not varying.isdisjoint(node.reads):
-            nodes.append(replace(node, outputs=tuple("" if n in names else n for n in node.outputs)))
-            varying.update(filter(None, nodes[-1].outputs))
-    return Graph(tuple(Port(name, None, None) for name in names), (), tuple(nodes), {}).pruned([y])
+            nodes.append(node)
+            varying.update(filter(None, node.outputs))
+    for inner in filter(is_gradient, between):
+        if hidden := _recomputed(inner) & {*xs, *replaced}:
+            raise UnsupportedError(
+                f"{gradient.label} cannot vary '{min(hidden)}', which {inner.label} computes for itself;"
+                " name the values that it is computed from"
+            )
+    return _graph(names, nodes).pruned([y])
+
+
+def _graph(inputs: Sequence[str], nodes: Iterable[Node]) -> Graph:
+    return Graph(tuple(Port(name, None, None) for name in inputs), (), tuple(nodes), {})
+
+
+def _between(nodes: Sequence[Node], inputs: Sequence[str], y: str) -> Sequence[Node]:
+    """The nodes that compute `y` once the inputs are given."""
+    cut = (replace(node, outputs=tuple("" if n in inputs else n for n in node.outputs)) for node in nodes)
+    return _graph(inputs, cut).pruned([y]).nodes
+
+
+def _recomputed(gradient: Node) -> set[str]:
+    nodes = gradient.attributes["body"].nodes
+    return {name for node in nodes for name in node.outputs}.union(
+        *map(_recomputed, filter(is_gradient, nodes))
+    )
 
 
 def _check(node: Node, names: Sequence[str], defined: Collection[str]) -> None:

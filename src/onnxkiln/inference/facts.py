@@ -74,7 +74,9 @@ class Facts(Walker):
                 results = [item]
         if not isinstance(scope, ChainMap):
             self.primitives.append((node.label, None if results is None else self.region.nodes[start:]))
-        if results is None and not is_gradient(node):
+        if results is None and is_gradient(node):
+            results = [_like(scope[name]) for name in node.inputs[: len(node.outputs)]]
+        if results is None:
             self._explore(node, scope)
         types: Sequence[Type | None] = [_type_of(item) for item in results or [None] * len(node.outputs)]
         plain = all(_is_plain(kind) for kind in (*types, *(self.types[name] for name in node.reads)))
@@ -124,6 +126,10 @@ def _type_of(item: Item) -> Type | None:
 
 def _is_plain(kind: Type | None) -> bool:
     return isinstance(kind, np.dtype) and kind != BOXED
+
+
+def _like(x: Item) -> Item:
+    return Tensor(Value(x.held.dtype, x.shape), x.dtype) if isinstance(x, Tensor) else x
 
 
 def infer(graph: Graph, overrides: InputShapes | None = None) -> Facts:

@@ -48,8 +48,8 @@ def convert(x: Tensor, dtype: DType, *, saturate: int = 1, round_mode: str = "up
     elif dtypes.is_float(x.dtype) and dtypes.is_integer(dtype) and dtypes.is_narrow(dtype):
         # ONNX's pages on the 4-bit and 2-bit integers say to round, though onnx.reference truncates.
         # Out of range is undefined. ONNX's examples give 0 for these types, from ml_dtypes 0.7 on.
-        x, (lowest, highest) = tn.rint(tn.widen(x)), dtypes.limits(dtype)
-        x = tn.where((x >= lowest) & (x <= highest), x, 0)
+        whole, (lowest, highest) = tn.rint(tn.widen(x)), dtypes.limits(dtype)
+        x = tn.as_codes_of(tn.where((whole >= lowest) & (whole <= highest), whole, 0), x)
     return tn.cast(x, dtype)
 
 

@@ -28,7 +28,8 @@ def _quantized(steps: Tensor, zero: Tensor | None, dtype: DType, saturate: int =
     """Round, shift and saturate. Integers round before the shift: an odd one would move the ties."""
     if dtypes.is_integer(dtype):
         return tn.quantize(steps, tn.scalar(0, dtype) if zero is None else zero)
-    return convert(steps if zero is None else steps + tn.cast(zero, steps.dtype), dtype, saturate=saturate)
+    shifted = steps if zero is None else steps + tn.cast(zero, steps.dtype)
+    return tn.as_codes_of(convert(shifted, dtype, saturate=saturate), steps)
 
 
 def _centered(x: Tensor, zero: Tensor | None) -> Tensor:

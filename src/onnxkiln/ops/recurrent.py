@@ -13,6 +13,7 @@ from onnxkiln.ops.activations import elu, hard_sigmoid, leaky_relu, relu, softpl
 from onnxkiln.ops.broadcasting import exactly
 from onnxkiln.ops.registry import choice, op
 from onnxkiln.tensor import Tensor
+from onnxkiln.tensor.surrogates import is_differentiating
 
 Activation: TypeAlias = Callable[[Tensor], Tensor]
 Cell: TypeAlias = Callable[..., list[Tensor]]
@@ -119,6 +120,8 @@ class _Layer:
         if lengths is not None:
             lengths = tn.unsqueeze(tn.cast(exactly("sequence_lens", lengths, [batch]), INT64), 1)
             tn.require_all((lengths >= 0) & (lengths <= steps), "a sequence length is out of range")
+            if is_differentiating():  # a NaN in the padding would reach the gradients
+                x = tn.where(tn.along(tn.iota(steps), 0, 3) < lengths, x, 0)
 
         def sweep(side: int) -> list[Tensor]:
             bias = tn.full([2 * width], 0, x.dtype) if biases is None else tn.at(biases, 0, side)

@@ -105,6 +105,7 @@ from onnxkiln.tensor.shaping import (
     windows as windows,
 )
 from onnxkiln.tensor.surrogates import (
+    as_codes_of as as_codes_of,
     differentiated_as as differentiated_as,
     flat_at_zero as flat_at_zero,
     held_constant as held_constant,

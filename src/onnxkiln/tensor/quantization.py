@@ -7,7 +7,7 @@ from onnxkiln.base.dtypes import FLOAT32, INT32
 from onnxkiln.ir.elementwise import Map
 from onnxkiln.tensor.arithmetic import minimum, rint, where
 from onnxkiln.tensor.core import Tensor, aligned, apply, broadcast_shapes, cast, widen
-from onnxkiln.tensor.surrogates import differentiated_as
+from onnxkiln.tensor.surrogates import as_codes_of
 
 _CODES = tuple(map(np.dtype, (np.int8, np.uint8, np.int16, np.uint16)))
 
@@ -18,8 +18,7 @@ def quantize(steps: Tensor, zero: Tensor) -> Tensor:
         return _mapped("quantize", steps, zero)
     lowest, highest = dtypes.limits(zero.dtype)
     codes = rint(steps) + cast(zero, steps.dtype)
-    codes = cast(minimum(where(codes > lowest, codes, lowest), highest), zero.dtype)
-    return differentiated_as(codes, lambda: cast(steps, INT32))  # which is refused, as the primitive is
+    return as_codes_of(cast(minimum(where(codes > lowest, codes, lowest), highest), zero.dtype), steps)
 
 
 def dequantize(codes: Tensor, zero: Tensor, scale: Tensor) -> Tensor:

@@ -73,7 +73,7 @@ class Replay:
             case Loop(ragged=()):
                 results = self.loop(prim, node, operands)
             case Loop():
-                error = UnsupportedError("it collects tensors of different lengths")
+                error = UnsupportedError("its iterations may add unequal numbers of elements to a sequence")
                 error.node = node.origin
                 raise error
             case _:

@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from onnxkiln.base.dtypes import Array
+from onnxkiln.base.dtypes import INT32, Array
 from onnxkiln.ir.graph import Fact, Prim, Value
 from onnxkiln.tensor import trace
-from onnxkiln.tensor.core import Tensor, carried, elementwise
+from onnxkiln.tensor.core import Tensor, carried, cast, elementwise
 
 _DIFFERENTIATING = ContextVar("differentiating", default=False)
 
@@ -53,6 +53,11 @@ def held_constant(y: Tensor) -> Tensor:
     if not is_differentiating() or y.held.is_constant:
         return y
     return Tensor(trace.apply(Surrogate(), carried(y)), y.dtype)
+
+
+def as_codes_of(codes: Tensor, x: Tensor) -> Tensor:
+    """`codes`, which refuse a gradient as a cast of `x` to integers does. Rounding would only make it 0."""
+    return differentiated_as(codes, lambda: cast(x, INT32))
 
 
 def flat_at_zero(root: Callable[[Tensor], Tensor], total: Tensor) -> Tensor:

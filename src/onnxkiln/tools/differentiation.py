@@ -1,6 +1,6 @@
 """`onnxkiln.gradient`: a model that also gives derivatives, through ONNX's Gradient operator."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -24,7 +24,10 @@ def gradient(model: Model, *, of: str, wrt: str | Sequence[str], cotangent: str 
     `wrt` may name inputs, weights and inner values. `cotangent` is the name for a new input like `of`,
     which weights its elements in that sum. The result holds all its weights, and may be differentiated again.
     """
-    source, wrt = Source.of(model), [wrt] if isinstance(wrt, str) else list(wrt)
+    source, wrt = (
+        Source.of(model),
+        list(wrt) if isinstance(wrt, Iterable) and not isinstance(wrt, str) else [wrt],
+    )
     graph, proto = source.graph, editing.self_contained(source)
     facts, taken = infer(graph), names_in(proto.graph)
     target, *variables = _ports([of, *wrt], defined_in(proto.graph), facts)
@@ -37,7 +40,7 @@ def gradient(model: Model, *, of: str, wrt: str | Sequence[str], cotangent: str 
         taken.add(cotangent)
         weights, weighted = [cotangent], _unused(of, "_weighted", taken)
         proto.graph.input.append(editing.declared(replace(target, name=cotangent)))
-        editing.add_node(proto, "Mul", [of, cotangent], [weighted], opset=graph.opsets[""])
+        _add_product(proto, of, cotangent, weighted, graph.opsets[""], taken)
     results = {name: _unused(name, "_grad", taken) for name in wrt}
     needed = graph.pruned([of])
     for xs in _independent_groups(graph, wrt):
@@ -50,6 +53,14 @@ def gradient(model: Model, *, of: str, wrt: str | Sequence[str], cotangent: str 
         if isinstance(error, NoDerivative):
             raise error
     return proto
+
+
+def _add_product(proto: ModelProto, x: str, weights: str, y: str, opset: int, taken: set[str]) -> None:
+    if opset >= 7:  # from there on Mul broadcasts, and would hide weights of a wrong shape
+        shape, given, weights = _unused(x, "_shape", taken), weights, _unused(weights, "_checked", taken)
+        editing.add_node(proto, "Shape", [x], [shape], opset=opset)
+        editing.add_node(proto, "Reshape", [given, shape], [weights], opset=opset)
+    editing.add_node(proto, "Mul", [x, weights], [y], opset=opset)
 
 
 def _ports(names: Sequence[str], defined: Sequence[str], facts: Facts) -> list[Port]:
