@@ -42,6 +42,9 @@ typedef struct {
   const char *doc;
 } method;
 
+#ifdef _WIN32
+__declspec(dllimport)
+#endif
 extern object PyDict_Type, PyList_Type;
 void Py_IncRef(void *), Py_DecRef(void *), PyErr_Clear(void), *PyEval_SaveThread(void), PyEval_RestoreThread(void *);
 object *PyObject_GetItem(object *, object *), *PySequence_GetItem(object *, intptr_t), *PyList_New(intptr_t);
@@ -95,16 +98,25 @@ static int admit(kiln_context *context, int64_t bytes) {
   return KILN_OUT_OF_MEMORY;
 }
 
+/* Each iteration of a loop asks, so this is the system's cheapest clock. */
+#ifdef _WIN32
+__declspec(dllimport) unsigned long long GetTickCount64(void);
+static int64_t milliseconds(void) { return (int64_t)GetTickCount64(); }
+#else
 #ifndef CLOCK_MONOTONIC_COARSE
 #define CLOCK_MONOTONIC_COARSE CLOCK_MONOTONIC
+#endif
+static int64_t milliseconds(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
+  return time.tv_sec * 1000 + time.tv_nsec / 1000000;
+}
 #endif
 
 /* Now and then, let Python handle signals and look at the run's options. Either may raise. */
 static int poll_python(kiln_context *context) {
   runner *r = (runner *)context;
-  struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
-  const int64_t now = 1 + time.tv_sec * 1000 + time.tv_nsec / 1000000;
+  const int64_t now = 1 + milliseconds();
   if (!r->polled) r->polled = now;
   if (now - r->polled < POLL_MILLISECONDS) return KILN_OK;
   r->polled = now;
