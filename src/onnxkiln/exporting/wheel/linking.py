@@ -1,0 +1,52 @@
+"""A wheel's libraries: one for each export and level, and the bridge that calls them from Python."""
+
+from collections.abc import Mapping
+from importlib import resources
+
+from onnxkiln.exporting.wheel.systems import System
+from onnxkiln.runtime.jit import cache, toolchain
+from onnxkiln.runtime.jit.transient import transient_folder
+
+_OBJECT_BYTES = 16
+"""`sizeof(PyObject)` in the stable ABI."""
+_BRIDGE_FILES = (
+    "compiler/c/runtime/kiln_types.h",
+    "compiler/c/runtime/kiln_pool.h",
+    "runtime/jit/bridge.c",
+    "exporting/wheel/cpu.c",
+)
+
+
+def link_export(system: System, cpu: str, sources: Mapping[str, bytes]) -> bytes:
+    """From `model.h` and `model.c`."""
+    main = _packaged("exporting/wheel/entry.c")
+    return _library(system, cpu, {**sources, "main.c": main})
+
+
+def link_bridge(system: System) -> bytes:
+    head = f"#define _POSIX_C_SOURCE 200809L\n#define KILN_OBJECT_SIZE {_OBJECT_BYTES}\n".encode()
+    return _library(system, "baseline", {"main.c": head + b"".join(map(_packaged, _BRIDGE_FILES))})
+
+
+def _packaged(name: str) -> bytes:
+    return resources.files("onnxkiln").joinpath(name).read_bytes()
+
+
+def _library(system: System, cpu: str, sources: Mapping[str, bytes]) -> bytes:
+    """Linking is for the baseline CPU, or zig would build its own libraries again for each level."""
+    compiler = [toolchain.zig(), "cc", "-target", system.triple]
+    links = {
+        "linux": ["-lm", "-pthread"],
+        "macos": ["-undefined", "dynamic_lookup", "-Wl,-install_name,@rpath/library.dylib"],
+    }.get(system.name, [])
+    with transient_folder() as folder, cache.toolchain_folder() as kept:
+        for name, text in sources.items():
+            (folder / name).write_bytes(text)
+        source, compiled = folder / "main.c", folder / "main.o"
+        library = folder / f"library{system.library_suffix}"
+        toolchain.run(
+            [*compiler, f"-mcpu={cpu}", *toolchain.FLAGS, "-c", source, "-o", compiled], str(folder)
+        )
+        linker = [*compiler, "-mcpu=baseline", "-O2", "-shared", "-s"]
+        toolchain.run([*linker, compiled, "-o", library, *links], str(folder), kept)
+        return library.read_bytes()
