@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from exporting.building import SANITIZED, STRICT, assert_refused, build, call, succeed
+from exporting.building import SANITIZED, STRICT, assert_refused, build, call, run_source, succeed
 from streams.test_along import CUTS, LAYERS, built, dilated_network, signal
 from streams.test_carried import CACHE, decoder, recurrent, tokens
 from support import assert_same, by_onnxruntime, ints, model, node, normal
@@ -205,6 +205,53 @@ def test_the_state_is_copied_and_set(library, stream):
     assert third.set(normal(2, 4, 1, 8)) == third.set(first.get(), index=1) == BAD_ARGUMENT
     for seed, context in enumerate((first, second, third)):
         context.assert_as(copy.copy(stream), tokens(1, 90, seed=10 * seed))
+
+
+COUNTING = r"""
+    #include <cstdio>
+    #include <cstdlib>
+    #include "net.hpp"
+    extern "C" void *__libc_malloc(size_t);
+    static int allocations;
+    extern "C" void *malloc(size_t bytes) { return allocations++, __libc_malloc(bytes); }
+    using namespace kiln::net;
+"""
+
+
+def test_the_cpp_class_runs_without_allocating_and_copies_its_state(tmp_path):
+    onnxkiln.export(dilated_network(), tmp_path, name="net", along=ALONG, capacity=4, dims={"batch": 1})
+    text = r"""
+        static void feed(Session &session, int first, int last, float *y) {
+          for (int i = first; i < last; i++) {
+            const float x[3] = {i * .01f, 1, -1};
+            session.infer_into({x, {1, 3, 1}}, {y, 3});
+          }
+        }
+        int main() {
+          Session session;
+          float y[3][3], x[120] = {};
+          const int before = allocations;
+          feed(session, 0, 99, y[0]);
+          const int made = allocations - before;
+          Session copy = session;
+          feed(session, 99, 100, y[0]);
+          feed(copy, 99, 100, y[1]);
+          session.reset();
+          feed(session, 0, 1, y[2]);
+          std::printf("%d\n%.9g\n%.9g\n%.9g\n", made, y[0][1], y[1][1], y[2][1]);
+          Tensor<float> result;
+          std::printf("%zu\n", session.infer_into({x, {1, 3, 2}}, result)[0]);
+          try { session.infer_into(result, result); } catch (const Error &e) { std::puts(e.what()); }
+          try { session.infer_into({x, {1, 3, 2}}, {*y, 3}); } catch (const Error &e) { std::puts(e.what()); }
+          try { session.infer({x, {1, 3, 40}}); } catch (const Error &e) { std::printf("%d\n", e.status); }
+        }"""
+    made, *samples, size, shared, short, status = run_source(tmp_path, COUNTING + text, cpp=True)
+    x = np.float32([[np.arange(100) * 0.01, np.ones(100), -np.ones(100)]])
+    (whole,) = by_onnxruntime(dilated_network(), {"x": x})
+    np.testing.assert_allclose(np.float32(samples), whole[0, 1, [99, 99, 0]], atol=1e-4)
+    assert (int(made), int(size), int(status)) == (0, 6, FULL)
+    assert "shares its memory" in shared
+    assert "has 6 elements, and its buffer has room for 3" in short
 
 
 def test_verification_makes_calls_that_depend_on_the_state(tmp_path, monkeypatch):

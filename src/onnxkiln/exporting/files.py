@@ -1,5 +1,7 @@
 """Fill in the templates."""
 
+from collections.abc import Iterable
+
 from onnxkiln.base import dtypes
 from onnxkiln.compiler.buffers import Buffer
 from onnxkiln.compiler.c.module import Module
@@ -93,18 +95,32 @@ def _source(
 
 def _wrapper(name: str, programs: Programs) -> str:
     inputs, outputs = programs.inputs, programs.outputs
-    types = [f"Tensor<{c_type(y.type)}>" for y in outputs]
+    kinds = [c_type(y.type) for y in outputs]
+    tensors = ", ".join(f"Tensor<{kind}>" for kind in kinds)
+    results = ["results"] if len(kinds) == 1 else [f"std::get<{i}>(results)" for i in range(len(kinds))]
+    parameters = [f"const Input<{c_type(x.type)}> &input{i}" for i, x in enumerate(inputs)]
+    lists: dict[str, Iterable[object]] = {
+        "parameters": parameters,
+        "all_parameters": [
+            *parameters,
+            *(f"const Output<{kind}> &output{i}" for i, kind in enumerate(kinds)),
+        ],
+        "input_names": (f"input{i}" for i in range(len(inputs))),
+        "output_names": (f"output{i}" for i in range(len(outputs))),
+        "inputs": (f"input{i}.bind({string(x.name)}, {_lengths(x)})" for i, x in enumerate(inputs)),
+        "result_outputs": (f"Output<{kind}>({result})" for kind, result in zip(kinds, results)),
+        "input_ranks": (len(x.shape) for x in inputs),
+        "item_sizes": (x.type.itemsize for x in inputs),
+        "ranks": (len(y.shape) for y in outputs),
+    }
     return filled(
         "model.hpp",
         name=name,
-        result=types[0] if len(types) == 1 else f"std::tuple<{', '.join(types)}>",
-        parameters=", ".join(f"const Input<{c_type(x.type)}> &input{i}" for i, x in enumerate(inputs)),
-        inputs=", ".join(f"input{i}.bind({string(x.name)}, {_lengths(x)})" for i, x in enumerate(inputs)),
-        types=", ".join(c_type(y.type) for y in outputs),
-        ranks=", ".join(str(len(y.shape)) for y in outputs),
-        copy_state=f"check(::{name}_copy_state(&context_, &other.context_));" if programs.state else "",
+        result=tensors if len(kinds) == 1 else f"std::tuple<{tensors}>",
+        copy_state=f"\n    check(::{name}_copy_state(&context_, &other.context_));" if programs.state else "",
         draws=str(programs.needs_entropy).lower(),
-        returned="std::move(std::get<0>(results))" if len(types) == 1 else "results",
+        is_fixed=str(programs.has_one_plan).lower(),
+        **{field: ", ".join(map(str, items)) for field, items in lists.items()},
     )
 
 

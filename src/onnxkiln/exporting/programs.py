@@ -6,11 +6,13 @@ from functools import cached_property
 
 import numpy as np
 
+from onnxkiln import dims
 from onnxkiln.base import dtypes
 from onnxkiln.base.dtypes import INT64, STRING, DType, Port
 from onnxkiln.base.specs import declared_spec
 from onnxkiln.compiler.pipeline import compile_region
-from onnxkiln.compiler.program import Draw, Program, Step, Verify, all_steps
+from onnxkiln.compiler.plan.memory import allocation_size
+from onnxkiln.compiler.program import THREADS, Draw, Program, Step, Verify, all_steps
 from onnxkiln.compiler.target import Target
 from onnxkiln.compiler.tracing import needs_host
 from onnxkiln.dims import Undecidable
@@ -84,6 +86,16 @@ class Programs:
     @property
     def has_free_axes(self) -> bool:
         return any(not isinstance(length, int) for x in self.inputs for length in x.shape)
+
+    @property
+    def has_one_plan(self) -> bool:
+        """Whether all runs have the same shapes, and fit the same workspace."""
+        is_fixed = all(isinstance(n, int) for x in (*self.inputs, *self.outputs) for n in x.shape)
+        return (
+            is_fixed
+            and not self.may_turn_back
+            and not dims.symbols_of(allocation_size(self.first.arena)) - {THREADS}
+        )
 
     @property
     def needs_entropy(self) -> bool:

@@ -12,7 +12,7 @@ from onnxkiln.exporting.state import ExportedStream
 from onnxkiln.streams.along_lengths import SEEN, phases
 from onnxkiln.streams.carries import Carry
 
-_LEAST_SPARE = 16
+_LEAST_SPARE = 32
 """Steps. With half its length to spare, or this, a history is moved back only now and then."""
 
 

@@ -201,9 +201,8 @@ KILN_INLINE int kiln_arena(kiln_context *context, char **arena, int64_t bytes) {
   return kiln_fail(context, KILN_BAD_ARGUMENT, "the workspace has \001 bytes; it needs \001", sizes);
 }
 
-/* When planning, set an output's shape; when running, check that the caller kept to it. -1 is not known yet. */
-static inline int kiln_output(kiln_context *context, kiln_tensor *output, int rank, const int64_t *shape,
-                              int64_t bytes, int running) {
+static int kiln_fit_output(kiln_context *context, kiln_tensor *output, int rank, const int64_t *shape,
+                           int64_t bytes, int running) {
   if (bytes > KILN_MOST_BYTES) return kiln_no_memory(context, bytes);
   int fits = bytes == 0 || output->data;
   for (int axis = 0; axis < rank; axis++) {
@@ -212,6 +211,12 @@ static inline int kiln_output(kiln_context *context, kiln_tensor *output, int ra
   }
   if (!running || fits) return KILN_OK;
   return kiln_fail(context, KILN_BAD_ARGUMENT, "an output has no buffer, or not the planned shape", NULL);
+}
+
+/* When planning, set an output's shape; when running, check that the caller kept to it. -1 is not known yet. */
+KILN_INLINE int kiln_output(kiln_context *context, kiln_tensor *output, int rank, const int64_t *shape,
+                            int64_t bytes, int running) {
+  return running && rank && shape[0] < 0 ? KILN_OK : kiln_fit_output(context, output, rank, shape, bytes, running);
 }
 
 /* An output whose shape has just become known is best written where the caller wants it, and else to its slot. */
