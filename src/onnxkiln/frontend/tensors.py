@@ -15,6 +15,7 @@ from onnxkiln.frontend.external import ModelFiles
 from onnxkiln.frontend.messages import SparseTensorProto, TensorProto
 from onnxkiln.frontend.types import element_type
 from onnxkiln.ir.constants import Stored
+from onnxkiln.ort.options import DATA_FOLDER
 
 _LISTS = {
     "float": ("float_data", np.float32),
@@ -88,7 +89,10 @@ def _external(proto: TensorProto, files: ModelFiles | None, nbytes: int) -> tupl
     entries = {entry.key: entry.value for entry in proto.external_data}
     location, offset = entries.get("location", ""), int(entries.get("offset") or 0)
     if files is None or not files.can_open(location):
-        raise ModelError(f"the tensor '{proto.name}' is stored in another file; open the model by its path")
+        raise ModelError(
+            f"the tensor '{proto.name}' is stored in another file; open the model by its path,"
+            f" or give a session that file's folder in the options' entry {DATA_FOLDER}"
+        )
     contents = files.open(location)
     if int(entries.get("length") or nbytes) != nbytes:
         raise ValueError(f"its external data has {entries['length']} bytes, and its shape needs {nbytes}")

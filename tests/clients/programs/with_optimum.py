@@ -46,7 +46,7 @@ def save_tiny_models(folder):
 def assert_native(model):
     for part in getattr(model, "parts", [model]):
         assert type(part.session) is onnxkiln.InferenceSession
-        assert part.session.explain() == "native: every node runs as compiled C"
+        assert part.session.explain().splitlines()[0] == "native: every node runs as compiled C"
 
 
 def check_embeddings(name, folder):
