@@ -93,6 +93,8 @@ class Routine:
     cycles: Size = 0
     """As in a `Cost`."""
     origins: tuple[str, ...] = ()
+    in_place: bool = False
+    """Whether its first argument, the result, may have the address of its second."""
 
 
 @dataclass(frozen=True)
@@ -217,7 +219,7 @@ def map_steps(steps: Sequence[Step], change: Callable[[Step], Step]) -> tuple[St
             step = replace(step, body=map_steps(step.body, change))
         return change(step)
 
-    return tuple(map(visit, steps))
+    return tuple(visit(step) for step in steps)  # `map` would take a stray StopIteration for the end
 
 
 def buffers_of(step: Step) -> list[Buffer]:

@@ -22,6 +22,11 @@ class Target:
     """One core's second-level cache, from which all blocking is derived."""
     byte_sums: DType | None = None
     """The left operand's type, if an instruction adds four products of bytes with no risk of saturating."""
+    byte_pairs: bool = True
+    """Otherwise, whether bytes are still the faster left operand for weights with which no pair saturates."""
+    is_microcontroller: bool = False
+    """Whether it has one core, no vector registers and little memory. Loops are then scalar and not divided,
+    and a vector, where products and routines have one, is so many scalar registers."""
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
@@ -43,8 +48,10 @@ class Target:
 
     def microkernel_rows(self, vectors: int, *, integers: bool = False) -> int:
         """The height at which the sums fill the registers. With none to spare, compilers spill."""
+        if self.is_microcontroller and integers:
+            return 2  # their registers are few, and hold the addresses too
         fitting = (self.registers - vectors - 2 - integers) // vectors
-        return next(rows for rows in (8, 6, 4, 3) if rows <= fitting)
+        return next((rows for rows in (8, 6, 4, 3) if rows <= fitting), 2)
 
 
 AVX512 = Target(64, 32, 4, 1 << 20)
@@ -54,6 +61,10 @@ BASELINE = Target(16, 16, 2, 1 << 19)
 AVX2_VNNI = replace(AVX2, byte_sums=UINT8)
 AVX512_VNNI = replace(AVX512, byte_sums=UINT8)
 NEON_DOT = replace(NEON, byte_sums=INT8)
+WASM = replace(BASELINE, byte_pairs=False)
+"""Its one exact dot product is of int16s."""
+CORTEX_M = Target(16, 8, 1, 8 << 10, INT8, is_microcontroller=True)
+"""It has no second-level cache, but tiles and slices of that size keep its working memory small."""
 
 
 def this_machine() -> Target:

@@ -133,7 +133,9 @@ def _verify_memory(program: Program, steps: Sequence[Step]) -> None:
     for step in steps:
         for slot in step.slots if isinstance(step, Allocate) else ():
             placed += slot.buffers
-            spans = sorted((lives[buffer].first, lives[buffer].last) for buffer in slot.buffers)
-            is_apart = all(last < first for (_, last), (first, _) in itertools.pairwise(spans))
+            is_apart = all(
+                lives[old].last < lives[new].first + (lives[new].replaces is old)
+                for old, new in itertools.pairwise(sorted(slot.buffers, key=lambda x: lives[x].first))
+            )
             _insist(is_apart, step, "has a slot whose buffers are alive together")
     _insist(len(placed) == len(lives) and set(placed) == set(lives), program, "has a buffer with no one slot")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from onnxkiln.exporting import folders
 from onnxkiln.exporting.choices import Choices
+from onnxkiln.exporting.platforms import Platform
 from onnxkiln.runtime.jit import cache, toolchain
 
 _SHARED = {"windows": "{}.dll", "macos": "lib{}.dylib"}
@@ -20,10 +21,26 @@ def warn_of_stale(folder: Path, name: str, files: Mapping[str, bytes]) -> None:
             )
 
 
+def compiler_for(platform: Platform) -> list[str]:
+    """The bundled compiler, with its flags."""
+    zig, cpu = toolchain.zig(), f"-mcpu={platform.cpu}"
+    if not platform.target.is_microcontroller:
+        return [zig, "cc", "-target", platform.triple, cpu, *toolchain.FLAGS]
+    # The firmware brings its own C library. Any library's headers declare the few functions that are used.
+    headers = Path(zig).parent / "lib" / "libc" / "include"
+    return [
+        *(zig, "cc", "-target", platform.triple.replace("arm-none", "thumb-freestanding"), cpu),
+        *(flag for flag in toolchain.FLAGS if flag != "-fPIC"),
+        *(f"-isystem{headers / part}" for part in ("arm-linux-musl", "generic-musl")),
+        *("-DKILN_NO_HEAP", "-fhosted", "-fshort-enums", "-ffunction-sections", "-fdata-sections"),
+        *("-fno-stack-protector", "-fno-unwind-tables"),
+    ]
+
+
 def built(choices: Choices, sources: Mapping[str, bytes]) -> dict[str, bytes]:
     """The library's files. A DLL comes with its import library."""
     name, platform, zig = choices.name, choices.platform, toolchain.zig()
-    compiler = [zig, "cc", "-target", platform.triple, f"-mcpu={platform.cpu}", *toolchain.FLAGS]
+    compiler = compiler_for(platform)
     with folders.unpacked(name, sources) as (folder, source), cache.toolchain_folder() as kept:
         (made := folder / "made").mkdir()
         if choices.library == "static":

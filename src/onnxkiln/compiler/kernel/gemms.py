@@ -23,6 +23,8 @@ _FEW_COLUMNS = 1024
 _LONGEST_UNROLLED = 9
 _CHUNK_BYTES = 16 << 10
 """For expanded weights, which should stay in the first-level cache."""
+_SMALL_BLOCK_ROWS, _SMALL_CHUNK_BYTES = 16, 512
+"""For a microcontroller's stack."""
 _BLOCK_FORMAT_VECTORS = 4
 """Each vector of columns needs registers for its codes and its scales too."""
 
@@ -31,22 +33,25 @@ def schedule_gemm(gemm: Gemm, target: Target) -> tuple[Gemm, GemmSchedule, Cost]
     gemm = replace(gemm, body=schedule_reductions(gemm.body, target))
     rows, columns, lanes = gemm.row.extent, gemm.column.extent, target.lanes(gemm.sums.dtype)
     width = _block_columns(gemm, target)
-    spare = min(_SPARE_ROWS, MOST_SUMS_BYTES // (width * gemm.sums.dtype.itemsize) - _BLOCK_ROWS)
-    row_block = Local("row_block", dims.maximum(dims.ceil_div(rows - spare, _BLOCK_ROWS), 1))
+    height = _BLOCK_ROWS
+    spare = min(_SPARE_ROWS, MOST_SUMS_BYTES // (width * gemm.sums.dtype.itemsize) - height)
+    if target.is_microcontroller:
+        height, spare = _SMALL_BLOCK_ROWS, 0
+    row_block = Local("row_block", dims.maximum(dims.ceil_div(rows - spare, height), 1))
     column_block = Local("column_block", dims.ceil_div(columns, width))
     # Products with weights of their own, such as phases, read and write neighbouring memory for one row.
     outer = [row_block, *gemm.batches] if gemm.weight_bytes else [*gemm.batches, row_block]
     vector = vectorize(gemm.body, gemm.column, target)
     schedule = GemmSchedule(
-        _BLOCK_ROWS,
-        int(min(dims.bounds(rows)[1], _BLOCK_ROWS + spare)),
+        height,
+        int(min(dims.bounds(rows)[1], height + spare)),
         width,
         row_block,
         column_block,
         tuple(loop for loop in (*outer, column_block) if loop.extent != 1),
         _macrokernel(gemm, width // gemm.panel_width, target),
         vector if vector and columns != 1 and width % target.lanes(vector.dtype) == 0 else None,
-        _column_step(gemm),
+        None if target.is_microcontroller else _column_step(gemm),
     )
 
     products, depth = dims.product(batch.extent for batch in gemm.batches), gemm.depth
@@ -70,7 +75,7 @@ def _column_step(gemm: Gemm) -> Size | None:
 
 def _streams(gemm: Gemm, target: Target) -> bool:
     """Whether the weights come from memory each time."""
-    return gemm.weight_bytes > target.cached_weight_bytes
+    return not target.is_microcontroller and gemm.weight_bytes > target.cached_weight_bytes
 
 
 def _expands(gemm: Gemm) -> bool:
@@ -100,7 +105,7 @@ def _macrokernel(gemm: Gemm, block_panels: int, target: Target) -> Macrokernel:
     in_blocks = is_plain and is_long_sum(result, dims.bounds(gemm.depth)[1])
 
     def microkernel(height: int, panels: int = 1, *, prefetches: bool = False) -> Microkernel:
-        unroll = run or (4 if height * vectors >= 8 else 2)
+        unroll = 1 if target.is_microcontroller else run or (4 if height * vectors >= 8 else 2)
         shared = (operand, gemm.b.buffer.dtype, gemm.format, result, lanes, vectors, len(outer), run, strided)
         return Microkernel(*shared, in_blocks, height, panels, unroll, prefetches)
 
@@ -118,10 +123,10 @@ def _macrokernel(gemm: Gemm, block_panels: int, target: Target) -> Macrokernel:
     heights = (4, 2, 1) if isinstance(left, dims.Dim) else (left,)
     rest = tuple(microkernel(n) for n in heights if 0 < n < tallest and n <= most)
     macro = Macrokernel(tuple(wide), tall, rest)
-    return _in_chunks(macro, gemm) if _expands(gemm) else macro
+    return _in_chunks(macro, gemm, target) if _expands(gemm) else macro
 
 
-def _in_chunks(macro: Macrokernel, gemm: Gemm) -> Macrokernel:
+def _in_chunks(macro: Macrokernel, gemm: Gemm, target: Target) -> Macrokernel:
     def narrow(micro: Microkernel, *, keeps: bool = False) -> Microkernel:
         return replace(micro, outer_loops=0, in_chunks=True, keeps=keeps)
 
@@ -132,7 +137,8 @@ def _in_chunks(macro: Macrokernel, gemm: Gemm) -> Macrokernel:
     tall = macro.tall
     firsts = [*([tall] if tall else []), *(() if tall and least >= tall.rows else macro.rest)]
     is_alone = least == most == firsts[0].rows
-    chunk = max(_CHUNK_BYTES // (4 * gemm.panel_width), 1)
+    nbytes = _SMALL_CHUNK_BYTES if target.is_microcontroller else _CHUNK_BYTES
+    chunk = max(nbytes // (4 * gemm.panel_width), 1)
     chunk = max(1 << chunk.bit_length() - 1, firsts[0].step_terms)
     return Macrokernel(
         tuple(map(narrow, macro.wide)),

@@ -20,7 +20,7 @@ _CHUNK = 2048
 def schedule_nest(nest: Nest, target: Target) -> tuple[Nest, NestSchedule, Cost]:
     loops, body = (merge_loops if nest.ordered else optimize_loops)(nest.loops, nest.body)
     nest = replace(nest, loops=loops, body=schedule_reductions(body, target))
-    shared, chunk = _divide(nest)
+    shared, chunk = (0, 0) if target.is_microcontroller else _divide(nest)
     chunks = [Local("chunk", dims.ceil_div(loops[-1].extent, chunk))] if chunk else []
     schedule = NestSchedule((*loops[:shared], *chunks), chunk, _vectorize_innermost(nest, target))
 

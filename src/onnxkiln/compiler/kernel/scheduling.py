@@ -33,7 +33,7 @@ def _schedule(work: Nest | Gemm, parameters: tuple[Buffer, ...], target: Target)
     written, words = frozenset(buffers_written_by(work)), _words_for(work.body)
     if isinstance(work, Gemm):
         return Kernel("_".join(["gemm", *words]), parameters, written, *schedule_gemm(work, target))
-    if transposing := schedule_transpose(work):
+    if not target.is_microcontroller and (transposing := schedule_transpose(work)):
         return Kernel("transpose", parameters, written, *transposing)
     return Kernel("_".join(words) or "copy", parameters, written, *schedule_nest(work, target))
 

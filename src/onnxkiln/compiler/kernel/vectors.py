@@ -26,6 +26,8 @@ _MOST_COSTLY_CALLS = 64
 
 def vectorize(body: Expr, loop: Local, target: Target) -> VectorLoop | None:
     """None if no float varies along the loop. Otherwise the widest of them sets the number of lanes."""
+    if target.is_microcontroller:
+        return None
     reals = {e.dtype for e in body.walk() if loop in e.symbols and e.dtype in (FLOAT32, FLOAT64)}
     dtype: DType | None = max(reals, key=lambda real: real.itemsize, default=None)
     return None if dtype is None else VectorLoop(dtype, _interleave(body, loop, target.lanes(dtype)))

@@ -84,7 +84,7 @@ def panel_width(columns: Size, dtype: DType, target: Target) -> int:
 
 def _panel_vectors(columns: Size, lanes: int, usual: int) -> int:
     """The usual width is fastest, unless it would be padded by much."""
-    if isinstance(columns, dims.Dim):
+    if isinstance(columns, dims.Dim) or usual == 1:
         return usual
     needed = -(-columns // lanes)
     if needed <= usual + 1:

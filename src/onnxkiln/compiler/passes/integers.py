@@ -118,7 +118,9 @@ def _left_bytes(prim: Product, a: Tensor, w: Tensor, target: Target) -> tuple[Te
     codes, zero = found
     if zero.size != 1 and not (isinstance(prim, MatMul) and zero.shape[-1] == 1):
         return None
-    if target.byte_sums is None and _may_saturate(np.moveaxis(w.numpy(), _depth_axes(prim, w)[0], 0)):
+    if target.byte_sums is None and (
+        not target.byte_pairs or _may_saturate(np.moveaxis(w.numpy(), _depth_axes(prim, w)[0], 0))
+    ):
         return None
     if codes.dtype == (wanted := target.byte_sums or UINT8):
         return codes, zero

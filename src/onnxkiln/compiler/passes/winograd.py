@@ -88,6 +88,8 @@ def _padded(x: Tensor, after: Sequence[Size]) -> Tensor:
 
 
 def _pays(conv: Conv, w: Tensor, target: Target) -> bool:
+    if target.is_microcontroller:  # its scratch memory would outweigh the image
+        return False
     if w.dtype != FLOAT32 or {conv.groups, *conv.strides, *conv.dilations} != {1}:
         return False
     features, channels, *taps = numbers(w.shape)

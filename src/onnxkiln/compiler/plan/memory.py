@@ -7,6 +7,7 @@ from functools import reduce
 from onnxkiln import dims
 from onnxkiln.compiler.buffers import Buffer
 from onnxkiln.compiler.indices import typical
+from onnxkiln.compiler.kernels import Pointer
 from onnxkiln.compiler.program import (
     THREADS,
     Alias,
@@ -15,6 +16,7 @@ from onnxkiln.compiler.program import (
     Copy,
     Program,
     Repeat,
+    Routine,
     Slot,
     Step,
     TileLoop,
@@ -60,6 +62,8 @@ class Lifetime:
     first: int
     last: int
     nbytes: Size
+    replaces: Buffer | None = None
+    """The operand whose memory it may take over, if that is not read after its first step."""
 
 
 def lifetimes(program: Program) -> dict[Buffer, Lifetime]:
@@ -80,6 +84,8 @@ class _Tracker:
     """Those that the current step comes after, and is inside the branch or loop of."""
     touched: list[Lifetime] = field(default_factory=list)
     clock: int = 0
+    loops: int = 0
+    """How many the current step is inside."""
     taken: Size = 1
     """Whether the current step runs, as far as the inputs' lengths tell."""
 
@@ -97,6 +103,15 @@ class _Tracker:
             scratch = step.scratch if isinstance(step, TileLoop) else {}
             for buffer in buffers_of(step):
                 self.touch(buffer, THREADS.dim * scratch[buffer] if buffer in scratch else None)
+            if isinstance(step, Routine) and step.in_place and not self.loops:
+                self._offer(*step.args[:2])
+
+    def _offer(self, result: Pointer | Size, operand: Pointer | Size) -> None:
+        assert isinstance(result, Pointer)
+        assert isinstance(operand, Pointer)
+        new, old = self.lives.get(result.buffer), self.lives.get(operand.buffer)
+        if new and old and new.allocation is old.allocation and result.offset == operand.offset == 0:
+            new.replaces = operand.buffer
 
     def _follow_inner(self, steps: Sequence[Step]) -> None:
         outer = len(self.allocations)
@@ -117,7 +132,9 @@ class _Tracker:
             # A stack holds the rows of earlier iterations. Other targets may be sized inside the loop.
             if isinstance(step, Copy) and loop.counter in dims.symbols_of(step.target.offset):
                 self.touch(step.target.buffer)
+        self.loops += 1
         self._follow_inner(loop.body)
+        self.loops -= 1
         for life in self.touched[earlier:]:
             if life.first <= start < life.last:  # the next iteration will want it again
                 life.last = self.clock
@@ -145,16 +162,26 @@ class _OpenSlot:
     """One bit for each step."""
 
 
+def _successions(lives: dict[Buffer, Lifetime]) -> list[list[Buffer]]:
+    """Runs of buffers of which each is computed in place of the one before it. Most are alone."""
+    runs: dict[Buffer, list[Buffer]] = {}
+    for buffer, life in lives.items():
+        old = life.replaces
+        runs[buffer] = runs.pop(old) if old is not None and lives[old].last == life.first else []
+        runs[buffer].append(buffer)
+    return list(runs.values())
+
+
 def _share_slots(lives: dict[Buffer, Lifetime]) -> dict[Allocate, list[Slot]]:
     """The largest buffers go first, each into the first slot that is free for all of its life."""
     opened: dict[Allocate, list[_OpenSlot]] = {}
-    for buffer in sorted(lives, key=lambda buffer: -typical(lives[buffer].nbytes)):
-        life = lives[buffer]
-        span, slots = (2 << life.last) - (1 << life.first), opened.setdefault(life.allocation, [])
+    for heirs in sorted(_successions(lives), key=lambda heirs: -typical(lives[heirs[0]].nbytes)):
+        life = lives[heirs[0]]
+        span, slots = (2 << lives[heirs[-1]].last) - (1 << life.first), opened.setdefault(life.allocation, [])
         slot = next((slot for slot in slots[-_MOST_SLOTS_TRIED:] if not slot.busy & span), None)
         if slot is None:
             slots.append(slot := _OpenSlot())
-        slot.buffers.append(buffer)
+        slot.buffers += heirs
         slot.busy |= span
 
     def close(slot: _OpenSlot) -> Slot:

@@ -8,8 +8,9 @@ from onnxkiln.base.dtypes import INT64, UINT64, suffix
 from onnxkiln.compiler.buffers import Buffer
 from onnxkiln.compiler.kernels import Pointer
 from onnxkiln.compiler.passes.blocks import Records
+from onnxkiln.compiler.passes.layers import Layer
 from onnxkiln.compiler.passes.winograd import Winograd
-from onnxkiln.compiler.plan import attention, numerics, trees, winograd
+from onnxkiln.compiler.plan import attention, layers, numerics, trees, winograd
 from onnxkiln.compiler.program import THREADS, Draw, Fetch, Routine, Step, Verify
 from onnxkiln.dims import Shape, Size, Symbol
 from onnxkiln.ir.attention import Attend
@@ -133,6 +134,7 @@ ROUTINES: dict[type[Prim], Callable[..., list[Step]]] = {
     Trees: _trees,
     Records: _records,
     Winograd: winograd.winograd,
+    Layer: layers.layer,
     Fourier: numerics.fourier,
     Determinant: numerics.determinant,
     OverlapAdd: numerics.overlap_add,

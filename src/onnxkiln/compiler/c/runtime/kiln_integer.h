@@ -46,7 +46,12 @@ KILN_INLINE kiln_vi32 kiln_quantize_lanes(kiln_vf32 steps, kiln_vi32 zero, int32
 
 KILN_INLINE int32_t kiln_quantize(float steps, int32_t zero, int32_t lowest, int32_t highest) {
   const float low = (float)(lowest - zero), high = (float)(highest - zero);
-  return (int32_t)rintf(steps > low ? steps < high ? steps : high : low) + zero;
+  steps = steps > low ? steps < high ? steps : high : low;
+#ifdef __arm__ /* where rintf is mostly a call */
+  return (int32_t)kiln_bits_of(steps + 0x1.8p23f) + (zero - 0x4B400000);
+#else
+  return (int32_t)rintf(steps) + zero;
+#endif
 }
 
 KILN_INLINE kiln_vi32 kiln_where_lanes(kiln_vi32 mask, kiln_vi32 a, kiln_vi32 b) { return (mask & a) | (~mask & b); }
@@ -54,7 +59,7 @@ KILN_INLINE kiln_vi32 kiln_where_lanes(kiln_vi32 mask, kiln_vi32 a, kiln_vi32 b)
 /* In matrix products a lane holds a group: two int16s, or four bytes. Their products go to its sum. */
 KILN_INLINE kiln_vu32 kiln_splat_group(const void *p) {
   uint32_t group;
-  memcpy(&group, p, sizeof group);
+  __builtin_memcpy(&group, p, sizeof group);
   return kiln_splat_vu32(group);
 }
 
@@ -69,6 +74,23 @@ KILN_INLINE kiln_vu32 kiln_splat_group(const void *p) {
 #define KILN_PAIRS(instruction) __builtin_ia32_##instruction##256
 #elif defined(__AVX512BW__) && defined(__clang__) && KILN_VECTOR_BYTES == 64
 #define KILN_PAIRS(instruction) __builtin_ia32_##instruction##512
+#endif
+
+/* Arm's DSP instructions take a general register as two int16s. */
+#if defined(__arm__) && defined(__ARM_FEATURE_SIMD32) && !defined(__ARM_NEON)
+#define KILN_ARM_DSP 1
+KILN_INLINE uint32_t kiln_sxtb16(uint32_t x) {
+  __asm__("sxtb16 %0, %1" : "=r"(x) : "r"(x));
+  return x;
+}
+KILN_INLINE uint32_t kiln_sxtb16_odd(uint32_t x) {
+  __asm__("sxtb16 %0, %1, ror #8" : "=r"(x) : "r"(x));
+  return x;
+}
+KILN_INLINE int32_t kiln_smlad(uint32_t a, uint32_t b, int32_t sum) {
+  __asm__("smlad %0, %1, %2, %0" : "+r"(sum) : "r"(a), "r"(b));
+  return sum;
+}
 #endif
 
 typedef short kiln_halves __attribute__((vector_size(KILN_VECTOR_BYTES)));
@@ -87,6 +109,11 @@ KILN_INLINE kiln_vu32 kiln_fma_i16_groups(kiln_vu32 a, kiln_vu32 b, kiln_vu32 su
   sum += (kiln_vu32)KILN_PAIRS(pmaddwd)((kiln_halves)a, (kiln_halves)b);
   __asm__("" : "+v"(sum)); /* or the compiler regroups the additions, and runs out of registers */
   return sum;
+#elif defined(KILN_ARM_DSP)
+  KILN_UNROLL(16) KILN_EACH_LANE(int32_t) sum[lane] = (uint32_t)kiln_smlad(a[lane], b[lane], (int32_t)sum[lane]);
+  return sum;
+#elif defined(__wasm_simd128__) && KILN_VECTOR_BYTES == 16
+  return sum + (kiln_vu32)__builtin_wasm_dot_s_i32x4_i16x8((kiln_halves)a, (kiln_halves)b);
 #else
   const kiln_vi32 x = (kiln_vi32)a, y = (kiln_vi32)b;
   return sum + (kiln_vu32)(kiln_wrap_i16_lanes(x) * kiln_wrap_i16_lanes(y)) + (kiln_vu32)((x >> 16) * (y >> 16));
@@ -94,8 +121,19 @@ KILN_INLINE kiln_vu32 kiln_fma_i16_groups(kiln_vu32 a, kiln_vu32 b, kiln_vu32 su
 }
 
 /* A group's even or odd signed bytes, as int16s. */
+#ifdef KILN_ARM_DSP
+KILN_INLINE kiln_vu32 kiln_odd_bytes(kiln_vu32 x) {
+  KILN_UNROLL(16) KILN_EACH_LANE(int32_t) x[lane] = kiln_sxtb16_odd(x[lane]);
+  return x;
+}
+KILN_INLINE kiln_vu32 kiln_even_bytes(kiln_vu32 x) {
+  KILN_UNROLL(16) KILN_EACH_LANE(int32_t) x[lane] = kiln_sxtb16(x[lane]);
+  return x;
+}
+#else
 KILN_INLINE kiln_vu32 kiln_odd_bytes(kiln_vu32 x) { return (kiln_vu32)((kiln_halves)x >> 8); }
 KILN_INLINE kiln_vu32 kiln_even_bytes(kiln_vu32 x) { return kiln_odd_bytes(x << 8); }
+#endif
 
 /* Unsigned bytes by signed ones. Unless they are of full range, a pair's sum is known to fit in 16 bits. */
 KILN_INLINE kiln_vu32 kiln_fma_u8_groups(kiln_vu32 a, kiln_vu32 b, kiln_vu32 sum) {
