@@ -19,10 +19,11 @@ from onnxkiln.runtime.jit.transient import transient_folder
 _CMAKE = "CMakeLists.txt"
 _SOURCE = re.compile(rb'\A((/\*|//) (The|Runs the) model "|"""An ONNX model, written out by onnxkiln)')
 _MARKS = {
-    **dict.fromkeys([".c", ".h", ".hpp", ".py"], _SOURCE),
+    **dict.fromkeys([".c", ".h", ".hpp", ".py", ".js", ".ts"], _SOURCE),
     **dict.fromkeys([".a", ".so", ".dylib", ".dll"], re.compile(rb"_init has not succeeded on this context")),
     ".lib": re.compile(rb"__imp_\w+_plan\0"),
     ".npz": re.compile(rb"\nweights = eager\.load_weights\(__file__\)"),
+    ".wasm": re.compile(rb"onnxkiln_mark"),
     ".weights": re.compile(rb"\AKILNWGTS"),
 }
 """What each kind of file holds if an export wrote it. For a `.npz` it is in the module beside it."""
