@@ -31,6 +31,6 @@ def _info(as_json: bool) -> None:
 def _clear() -> None:
     """Remove everything that onnxkiln put there. Open sessions keep working."""
     items = upkeep.items(cache.folder())
-    for item in items:
-        item.remove()
-    echo(f"removed {sum(item.nbytes for item in items) / 2**20:,.1f} MB")
+    kept = sum(item.nbytes for item in items if not item.remove())
+    removed = f"removed {(sum(item.nbytes for item in items) - kept) / 2**20:,.1f} MB"
+    echo(f"{removed}; {kept / 2**20:,.1f} MB are in use, or not this user's to remove" if kept else removed)

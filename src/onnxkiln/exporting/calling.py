@@ -11,8 +11,8 @@ from onnxkiln.compiler.tracing import MOST_AXES
 from onnxkiln.errors import VerificationError
 from onnxkiln.exporting import folders
 from onnxkiln.exporting.programs import ExportedPort, Programs
-from onnxkiln.runtime.jit import toolchain
-from onnxkiln.runtime.jit.loading import load_library
+from onnxkiln.runtime.jit import systems, toolchain
+from onnxkiln.runtime.jit.loading import load_for
 from onnxkiln.runtime.jit.weights import aligned_bytes
 
 
@@ -34,8 +34,8 @@ class Built:
     def __init__(self, name: str, files: Mapping[str, bytes], programs: Programs) -> None:
         self._name, self._programs, self._context = name, programs, _Context()
         with folders.unpacked(name, files) as (folder, source):
-            toolchain.build([source], folder / "export.so")
-            self._library = load_library(ctypes.CDLL, (folder / "export.so").read_bytes())
+            toolchain.build([source], library := folder / f"export{systems.HERE.suffix}")
+            self._library = load_for(self, library.read_bytes())
         stored = np.frombuffer(files.get(f"{name}.weights", b""), np.uint8)
         self._weights = aligned_bytes(stored.size)
         self._weights[:] = stored

@@ -23,6 +23,7 @@ from onnxkiln.ir.graph import Region, Value
 from onnxkiln.ir.slabs import evaluate_for_storing
 from onnxkiln.ort.options import usable_cores
 from onnxkiln.runtime.executable import Compiled, Deferred, Executable, Segment
+from onnxkiln.runtime.jit.cache import Binary
 from onnxkiln.runtime.jit.library import Library, compile_model
 from onnxkiln.runtime.jit.weights import Place, WeightStore
 from onnxkiln.runtime.partitioning import partition
@@ -78,7 +79,7 @@ class Builder:
         module = Module(target, timed=self.timed)
         with limits.compiler_depth():
             module.add("model", program := compile_region(region, target))
-        code: Future[bytes] = compiler.submit(compile_model, module.units(usable_cores()), self.audience)
+        code: Future[Binary] = compiler.submit(compile_model, module.units(usable_cores()), self.audience)
         constants, calls = module.definitions.weights, module.definitions.timed_calls
         weights = self._store(constants)
         inputs = tuple(map(_port, names or [""] * len(region.params), region.params))

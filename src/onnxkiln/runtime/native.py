@@ -11,13 +11,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from onnxkiln.errors import FallbackWarning, ToolchainError, UnsupportedError
 from onnxkiln.frontend.source import Source
 from onnxkiln.runtime.dispatch import Dispatcher, Key
 from onnxkiln.runtime.executable import WHOLE_GRAPH, Executable, Note
 from onnxkiln.runtime.jit import entries, library
+from onnxkiln.runtime.jit.records import Miss, Unavailable
 from onnxkiln.runtime.jit.toolchain import CodeRejected
 from onnxkiln.runtime.jit.weights import WeightStore
 
@@ -60,7 +61,7 @@ class NativeEngine:
     ) -> Executable:
         try:
             with _collecting_afterwards():
-                executable = self._load(key) or self._build(key, graph, plan)
+                executable = self._load(key) or self._build_or_make_do(key, graph, plan)
             for each in executable.libraries():
                 each.load()
                 self.integer_nodes |= dict.fromkeys(each.integer_nodes)
@@ -96,6 +97,21 @@ class NativeEngine:
         stored = entries.load(self.source, key, self.weights) if self.caches_plans else None
         return stored if isinstance(stored, Executable) else None
 
+    def _build_or_make_do(
+        self, key: Key, graph: Callable[[], Graph], plan: Callable[[Graph], ExecutionPlan]
+    ) -> Executable:
+        """If nothing can be compiled, code from another compiler or for a lesser CPU is better than none."""
+        try:
+            return self._build(key, graph, plan)
+        except Unavailable as error:
+            if not self.caches_plans:
+                raise
+            try:
+                return cast(Executable, entries.load_as_last_resort(self.source, key, self.weights))
+            except Miss as miss:
+                hint = ", and keeps only models that are files" if self.source.audience == "process" else ""
+                raise Unavailable(f"{miss}{hint}", error.failure) from error
+
     def _build(
         self, key: Key, graph: Callable[[], Graph], plan: Callable[[Graph], ExecutionPlan]
     ) -> Executable:
@@ -104,7 +120,8 @@ class NativeEngine:
         executable = self.builder.build(planned, _input_names(graph()))
         if self.caches_plans:
             used = {place.pack for each in executable.libraries() for place in each.weights}
-            entries.store(self.source, key, executable, self.weights, used)
+            needs = {feature for each in executable.libraries() for feature in each.binary.needs}
+            entries.store(self.source, key, executable, self.weights, used, needs)
         return executable
 
     def _refuse_numpy(self, notes: dict[str, Note]) -> None:

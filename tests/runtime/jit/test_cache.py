@@ -18,7 +18,6 @@ import pytest
 from support import assert_same, model, node, normal
 
 from onnxkiln import FallbackWarning, InferenceSession, ToolchainError
-from onnxkiln.base import cpu
 from onnxkiln.cli import main
 from onnxkiln.runtime.jit import toolchain
 
@@ -84,9 +83,10 @@ def test_a_damaged_entry_is_replaced(folder):
 @pytest.mark.parametrize("command", ["gcc", "nice gcc -O1"])
 def test_another_compiler_gets_its_own_library(folder, monkeypatch, command):
     check_runs("native")
+    before = set(folder.glob("*.so"))
     monkeypatch.setenv("ONNXKILN_CC", command)
     check_runs("native")
-    assert len(list(folder.glob("*.bin"))) == 2
+    assert len(set(folder.glob("*.so")) - before) == 1
 
 
 @pytest.mark.parametrize(
@@ -165,13 +165,6 @@ def test_a_full_disk_is_an_error_that_passes(folder):
 
     assert "ToolchainError: cannot write to the cache" in started(folder, preexec_fn=fill)().communicate()[1]
     check_runs("native")
-
-
-def test_another_cpu_gets_its_own_library(folder, monkeypatch):
-    check_runs("native")
-    monkeypatch.setattr(cpu, "identity", lambda: "another")
-    check_runs("native")
-    assert len(list(folder.glob("*.bin"))) == 2
 
 
 def test_what_was_used_longest_ago_makes_room(folder, monkeypatch):

@@ -280,14 +280,16 @@ object *kiln_dictionaries(object *keys, object *blank, array *matrix) {
   return list;
 }
 
-/* The loader calls it once, however many threads load the bridge together. */
-__attribute__((constructor)) static void open_pool(void) {
+static void open_pool(void) {
   kiln_open_pool(&pool);
   pool.crew.poll = poll_python, pool.crew.admit = admit, pool.crew.place = place_output;
 }
 
 /* Returns whether NumPy's objects are as declared here. Runs may be under way, from an earlier call. */
 int kiln_start(object *numpy_api, object *check, object *number, uint64_t entropy) {
+  static atomic_int is_claimed, is_open; /* a Python without the lock may have several threads here */
+  if (!atomic_exchange(&is_claimed, 1)) open_pool(), is_open = 1;
+  while (!is_open) kiln_yield();
   void **slots = PyCapsule_GetPointer(numpy_api, NULL);
   unsigned (*abi)(void);
   memcpy(&abi, &slots[ABI_SLOT], sizeof abi);

@@ -2,47 +2,61 @@
 
 import hashlib
 import os
-import stat
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from functools import cache, lru_cache
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import cache, lru_cache, partial
 from pathlib import Path
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import platformdirs
 
-from onnxkiln.base import cpu
 from onnxkiln.errors import ToolchainError
 from onnxkiln.frontend.source import Audience
-from onnxkiln.runtime.jit import toolchain, upkeep
+from onnxkiln.runtime.jit import instructions, records, systems, toolchain, upkeep
+from onnxkiln.runtime.jit.records import Miss, Record, Slot, Unavailable, Unfit
 from onnxkiln.runtime.jit.transient import transient_folder
+
+_Found = TypeVar("_Found")
+_Folder: TypeAlias = AbstractContextManager[Path]
 
 _OWN_SUFFIXES = (".py", ".h", ".c", ".txt", ".json", ".jsonl")
 _LONGEST_WAIT_SECONDS = 120
 """For another process that compiles the same code. After that it is compiled here too."""
 
 
+class Binary(NamedTuple):
+    contents: bytes
+    needs: frozenset[str]
+    """The features of the CPU that it may use."""
+
+
 def folder() -> Path:
     """Its files get run, so in a folder that others can write to, each user has a private one."""
-    path = Path(os.environ.get("ONNXKILN_CACHE_DIR") or platformdirs.user_cache_dir("onnxkiln")).absolute()
-    if _is_exposed(path) and _is_exposed(path := path / f"user-{os.getuid()}"):
-        raise ToolchainError(f"others can write to the cache {path}; point ONNXKILN_CACHE_DIR elsewhere")
+    if not _exposure(path := _named_folder()):
+        return path
+    if exposure := _exposure(path := path / f"user-{os.geteuid()}"):
+        raise ToolchainError(f"the cache {path} {exposure}; point ONNXKILN_CACHE_DIR elsewhere")
     return path
 
 
-def _is_exposed(path: Path) -> bool:
-    if os.name != "posix" or not os.path.isdir(path):
-        return False
-    status = path.stat()
-    return status.st_uid not in (0, os.getuid()) or bool(status.st_mode & (stat.S_IWGRP | stat.S_IWOTH))
+def _named_folder() -> Path:
+    return Path(os.environ.get("ONNXKILN_CACHE_DIR") or platformdirs.user_cache_dir("onnxkiln")).absolute()
 
 
-def key(*parts: str | bytes) -> str:
-    """A name for what these parts give with this compiler on this CPU."""
-    digest = hashlib.sha256()
-    for part in (toolchain.identity(), cpu.identity(), *parts):
-        digest.update(hashlib.sha256(part.encode() if isinstance(part, str) else part).digest())
-    return digest.hexdigest()[:40]
+def _exposure(path: Path) -> str | None:
+    return systems.HERE.exposure(path.stat()) if os.path.isdir(path) else None
+
+
+def find(slot: Slot, read: Callable[[Record], _Found], *, last_resort: bool = False) -> _Found:
+    try:
+        return slot.find(folder(), read, last_resort=last_resort)
+    except ToolchainError as error:
+        raise Miss(str(error)) from error
+    except Miss as miss:
+        if exposure := _exposure(named := _named_folder()):
+            raise Miss(f"the folder {named} is not trusted, as it {exposure}, and {miss}") from miss
+        raise
 
 
 @cache
@@ -55,28 +69,32 @@ def own_code() -> bytes:
 
 @contextmanager
 def writing(audience: Audience) -> Iterator[Path]:
-    """A scratch folder. The files left in it join the cache afterwards, in the order of their names."""
+    """A scratch folder. The files left in it join the cache afterwards, each record after what it names."""
     with (
         _as_toolchain_error(),
         tempfile.TemporaryDirectory(prefix=upkeep.SCRATCH_PREFIX, dir=folder()) as scratch,
     ):
         yield Path(scratch)
-        for path in sorted(filter(Path.is_file, Path(scratch).iterdir())):
-            if audience != "anyone":
-                path.chmod(0o600)
-            path.replace(folder() / path.name)
+        for path in sorted(filter(Path.is_file, Path(scratch).iterdir()), key=lambda path: path.suffix):
+            path.chmod(path.stat().st_mode & (0o644 if audience == "anyone" else 0o600))
+            try:
+                path.replace(folder() / path.name)
+            except PermissionError:
+                # Windows replaces no file that is in use. Under one name, the old one is as good.
+                if not (folder() / path.name).is_file():
+                    raise
         upkeep.trim(folder())
 
 
-@contextmanager
-def transient() -> Iterator[Path]:
-    """A scratch folder in the cache that leaves nothing."""
-    with _as_toolchain_error(), transient_folder(folder()) as scratch:
-        yield scratch
+def scratch_folders(kind: Callable[[Path | None], _Folder]) -> list[Callable[[], _Folder]]:
+    """In the order in which they are tried. A container may let only one be written to, or run from."""
 
+    @contextmanager
+    def in_cache() -> Iterator[Path]:
+        with _as_toolchain_error(), kind(folder()) as scratch:
+            yield scratch
 
-SCRATCH_FOLDERS = (transient_folder, transient)
-"""In the order in which they are tried. A container may let only one be written to, or run from."""
+    return [partial(kind, None), in_cache]
 
 
 @contextmanager
@@ -89,7 +107,9 @@ def toolchain_folder() -> Iterator[str]:
 @contextmanager
 def _as_toolchain_error() -> Iterator[None]:
     try:
-        folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        # A folder that was asked for may be meant for other users too. Each file has its model's audience.
+        is_shared = bool(os.environ.get("ONNXKILN_CACHE_DIR")) and folder() == _named_folder()
+        folder().mkdir(systems.HERE.shared_folder_mode if is_shared else 0o700, parents=True, exist_ok=True)
         yield
     except OSError as error:
         raise ToolchainError(
@@ -97,51 +117,68 @@ def _as_toolchain_error() -> Iterator[None]:
         ) from error
 
 
-def compile_library(units: Sequence[str], audience: Audience) -> bytes:
+def compile_library(units: Sequence[str], audience: Audience) -> Binary:
     """The shared library for these C sources. The cache keeps it, and them beside it, if it can.
 
     A model's small constants are literals in both. So for this process alone, the cache gets nothing.
     """
-    name = key(*units)
-    if (library := _cached_library(name)) is not None:
-        return library
-    if audience == "process":
-        return _compile_for_process(name, tuple(units))
+    conditions = {"version of onnxkiln": own_code().hex()}
+    slot = Slot("a library that the model needs", records.digest(*units), "", ".sum", conditions)
+    with suppress(Miss):
+        return find(slot, _read_library)
+    try:
+        if audience == "process":
+            return _compile_for_process(slot.stem, tuple(units))
+        return _compile_for_cache(slot, units, audience)
+    except toolchain.CodeRejected:
+        raise
+    except ToolchainError as failure:
+        try:
+            return find(slot, _read_library, last_resort=True)
+        except Miss as miss:
+            raise Unavailable(str(miss), str(failure)) from failure
+
+
+def _compile_for_cache(slot: Slot, units: Sequence[str], audience: Audience) -> Binary:
     from filelock import FileLock  # slow to import, and a cache hit needs no lock
 
     with ExitStack() as held:
         with suppress(ToolchainError), _as_toolchain_error():
-            held.enter_context(FileLock(folder() / f"{name}.lock", timeout=_LONGEST_WAIT_SECONDS))
-        if (library := _cached_library(name)) is None:
-            library = _compile(name, units)
-            with suppress(ToolchainError), writing(audience) as scratch:
-                _write_sources(scratch, name, units)
-                (scratch / f"{name}.so").write_bytes(library)
-                (scratch / f"{name}.sum").write_bytes(_digest(library))
+            # On Windows, FileLock would take a read-only folder for a lock that is held.
+            (lock := folder() / f"{slot.stem}.lock").touch(0o600)
+            held.enter_context(FileLock(lock, timeout=_LONGEST_WAIT_SECONDS, mode=0o600))
+        with suppress(Miss):
+            return find(slot, _read_library)
+        library = _compile(slot.stem, units)
+        with suppress(ToolchainError), writing(audience) as scratch:
+            _write_sources(scratch, slot.stem, units)
+            (scratch / f"{slot.stem}.so").write_bytes(library.contents)
+            (scratch / f"{slot.stem}.sum").write_bytes(slot.encode(_digest(library.contents), library.needs))
     return library
 
 
-def _cached_library(name: str) -> bytes | None:
-    """Loading a damaged library would crash the process, so each has its digest beside it."""
-    with suppress(OSError, ToolchainError):
-        library = (path := folder() / f"{name}.so").read_bytes()
-        if path.with_suffix(".sum").read_bytes() == _digest(library):
-            upkeep.mark_used(path)
-            return library
-    return None
+def _read_library(record: Record) -> Binary:
+    """Loading a damaged library would crash the process, so its record holds its digest."""
+    with records.open_trusted(path := record.path.with_suffix(".so")) as file, suppress(OSError):
+        if _digest(contents := file.read()) == record.payload:
+            return Binary(contents, record.needs)
+    raise Unfit(f"is damaged ({path.name})")
 
 
 def _digest(library: bytes) -> bytes:
     return hashlib.sha256(library).hexdigest().encode()
 
 
-def _compile(name: str, units: Sequence[str]) -> bytes:
+def _compile(name: str, units: Sequence[str]) -> Binary:
+    chosen = toolchain.instruction_set(dot_product=instructions.calls_for_dot_product(units))
+    toolchain.command(chosen)  # with no compiler, that is the failure to report
     failures: list[Exception] = []
-    for scratch_folder in SCRATCH_FOLDERS:
+    for scratch_folder in scratch_folders(transient_folder):
         try:
             with scratch_folder() as scratch:
-                toolchain.build(_write_sources(scratch, name, units), library := scratch / f"{name}.so")
-                return library.read_bytes()
+                library = scratch / f"{name}{systems.HERE.suffix}"
+                toolchain.build(_write_sources(scratch, name, units), library, chosen)
+                return Binary(library.read_bytes(), chosen.features)
         except toolchain.CodeRejected:
             raise
         except (OSError, ToolchainError) as error:
@@ -155,5 +192,5 @@ _compile_for_process = lru_cache(maxsize=64)(_compile)
 def _write_sources(scratch: Path, name: str, units: Sequence[str]) -> list[Path]:
     files = [scratch / (f"{name}.{n}.c" if n else f"{name}.c") for n in range(len(units))]
     for file, unit in zip(files, units):
-        file.write_text(unit)
+        file.write_bytes(unit.encode())
     return files

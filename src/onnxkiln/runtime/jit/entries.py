@@ -1,12 +1,12 @@
 """What the cache keeps so that a session starts without reading its model: ports, plans and weights."""
 
-import hashlib
 import math
 import pickle
 import sys
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,11 +15,11 @@ import numpy as np
 from onnxkiln.base.dtypes import Array, Port
 from onnxkiln.errors import OnnxkilnError, ToolchainError
 from onnxkiln.frontend.source import Source
-from onnxkiln.runtime.jit import cache, upkeep
+from onnxkiln.runtime.jit import cache, records, upkeep
+from onnxkiln.runtime.jit.records import Miss, Record, Slot, Unfit
 from onnxkiln.runtime.jit.weights import Pack, WeightStore, aligned_bytes
 
 _LARGEST_COPIED = 1 << 22
-_DIGEST_BYTES = 32
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,12 @@ class _Entry(NamedTuple):
     """The digests of the model's external data."""
 
 
-def _entry_name(source: Source, key: object) -> str:
-    return f"{cache.key(cache.own_code(), source.digest, repr((key, _float_mode())))}.entry"
+def _slot(source: Source, key: object) -> Slot:
+    conditions = {
+        "version of onnxkiln": cache.own_code().hex(),
+        "mode of floating-point arithmetic": repr(_float_mode()),
+    }
+    return Slot("this model", source.digest.hex(), repr(key), ".entry", conditions)
 
 
 def _float_mode() -> tuple[float, ...]:
@@ -56,7 +60,7 @@ def _float_mode() -> tuple[float, ...]:
 
 def _pack_name(source: Source, pack: str) -> str:
     """Each model has files of its own, since they have the permissions of that model."""
-    return f"{cache.key(source.digest, pack)}.bin"
+    return f"{records.digest(source.digest, pack)}.bin"
 
 
 def store(
@@ -65,8 +69,12 @@ def store(
     payload: object,
     weights: WeightStore,
     used: Collection[str] = (),
+    needs: Collection[str] = (),
 ) -> None:
-    """An entry only saves time, so a cache that cannot take it is no error."""
+    """An entry only saves time, so a cache that cannot take it is no error.
+
+    `used` names the payload's packs of weights, and `needs` the features of the CPU that its code may use.
+    """
     if source.audience == "process" or any(
         n.operator and n.operator.custom for n in source.graph.all_nodes()
     ):
@@ -76,45 +84,54 @@ def store(
     packs = {name: weights.packs[name] for name in used}
     stored = {n: _StoredPack(x.data.size, x.checksum, x.offsets) for n, x in packs.items()}
     with suppress(ToolchainError, RecursionError):
-        record = cloudpickle.dumps(_Entry(payload, stored, source.pinned))
+        slot, entry = _slot(source, key), cloudpickle.dumps(_Entry(payload, stored, source.pinned))
         files = {cache.folder() / _pack_name(source, name): pack for name, pack in packs.items()}
         with cache.writing(source.audience) as scratch:
             for file, pack in files.items():
                 if file not in weights.saved or not file.exists():
                     pack.data.tofile(scratch / file.name)
-            (scratch / _entry_name(source, key)).write_bytes(hashlib.sha256(record).digest() + record)
+            (scratch / f"{slot.stem}{slot.suffix}").write_bytes(slot.encode(entry, needs))
         weights.saved.update(files)
 
 
 def load(source: Source, key: object, weights: WeightStore) -> object:
     """The payload, once its weights are in the store. None if the entry is missing, damaged or stale."""
+    with suppress(Miss):
+        return cache.find(_slot(source, key), partial(_read_entry, source, weights))
+    return None
+
+
+def load_as_last_resort(source: Source, key: object, weights: WeightStore) -> object:
+    """For when compiling has failed: any payload that can run here, or else a `Miss`."""
+    return cache.find(_slot(source, key), partial(_read_entry, source, weights), last_resort=True)
+
+
+def _read_entry(source: Source, weights: WeightStore, record: Record) -> object:
     try:
-        folder = cache.folder()
-        contents = (path := folder / _entry_name(source, key)).read_bytes()
-        if hashlib.sha256(record := contents[_DIGEST_BYTES:]).digest() != contents[:_DIGEST_BYTES]:
-            return None
-        entry: _Entry = pickle.loads(record)
+        entry: _Entry = pickle.loads(record.payload)
+    except (ValueError, ImportError, AttributeError, pickle.UnpicklingError) as error:
+        raise Unfit(f"was built with other packages ({error})") from error
+    try:
         if entry.external != source.pinned and entry.external != source.digests(entry.external):
-            return None
-        for name, stored in entry.packs.items():
-            upkeep.mark_used(file := folder / _pack_name(source, name))
-            if name not in weights.packs:
-                pack = Pack(_read_weights(file, stored.nbytes), stored.offsets)
-                if pack.checksum != stored.checksum:
-                    return None
-                weights.packs[name] = pack
-                weights.saved.add(file)
-    except (OSError, ValueError, ImportError, AttributeError, pickle.UnpicklingError, OnnxkilnError):
-        return None
-    upkeep.mark_used(path)
+            raise Unfit("was built from other external data")
+    except OnnxkilnError as error:
+        raise Unfit(f"was built from other external data ({error})") from error
+    for name, stored in entry.packs.items():
+        upkeep.mark_used(file := record.path.with_name(_pack_name(source, name)))
+        if name not in weights.packs:
+            weights.packs[name] = _read_pack(file, stored)
+            weights.saved.add(file)
     source.pinned.update(entry.external)
     return entry.payload
 
 
-def _read_weights(path: Path, size: int) -> Array:
+def _read_pack(path: Path, stored: _StoredPack) -> Pack:
     """Large weights are mapped, so that processes share them. A mapping costs a file handle, though."""
-    if size > _LARGEST_COPIED:
-        return np.memmap(path, np.uint8, "r", shape=size)
-    with path.open("rb") as file:
-        file.readinto((weights := aligned_bytes(size)).data)
-    return weights
+    with records.open_trusted(path) as file, suppress(OSError, ValueError):
+        if stored.nbytes > _LARGEST_COPIED:
+            data: Array = np.memmap(file, np.uint8, "r", shape=stored.nbytes)
+        else:
+            file.readinto((data := aligned_bytes(stored.nbytes)).data)
+        if (pack := Pack(data, stored.offsets)).checksum == stored.checksum:
+            return pack
+    raise Unfit(f"has damaged weights ({path.name})")

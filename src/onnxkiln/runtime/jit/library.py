@@ -18,7 +18,7 @@ from onnxkiln.base.dtypes import Array, DType, Port
 from onnxkiln.errors import OnnxkilnError, OperandError, ToolchainError
 from onnxkiln.frontend.source import Audience
 from onnxkiln.runtime.jit import cache as disk
-from onnxkiln.runtime.jit.loading import load_library
+from onnxkiln.runtime.jit.loading import load_for, load_library
 from onnxkiln.runtime.jit.weights import Place, WeightStore
 
 _GUARD_FAILED = -1
@@ -29,7 +29,7 @@ def _packaged(*names: str) -> str:
     return "".join(resources.files("onnxkiln").joinpath(name).read_text() for name in names)
 
 
-def compile_model(units: Sequence[str], audience: Audience) -> bytes:
+def compile_model(units: Sequence[str], audience: Audience) -> disk.Binary:
     """The library for a module's units, with the entry points that the bridge calls."""
     head = _packaged("compiler/c/runtime/kiln_types.h", "runtime/jit/weights.h")
     first, *others = (head + unit for unit in units)
@@ -40,7 +40,7 @@ def compile_model(units: Sequence[str], audience: Audience) -> bytes:
 def _bridge_code() -> bytes:
     head = f"#define _POSIX_C_SOURCE 200809L\n#define KILN_OBJECT_SIZE {object.__basicsize__}\n"
     files = ("compiler/c/runtime/kiln_types.h", "compiler/c/runtime/kiln_pool.h", "runtime/jit/bridge.c")
-    return disk.compile_library([head + _packaged(*files)], "anyone")
+    return disk.compile_library([head + _packaged(*files)], "anyone").contents
 
 
 @contextmanager
@@ -72,7 +72,8 @@ def _start_bridge() -> ctypes.PyDLL:
     api = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]
     if not bridge.kiln_start(*map(ctypes.py_object, (api, stopping.check, runs.number)), _entropy()):
         raise ToolchainError(f"the native engine does not know the C interface of NumPy {np.__version__}")
-    os.register_at_fork(after_in_child=lambda: bridge.kiln_forked(_entropy()))
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=lambda: bridge.kiln_forked(_entropy()))
     return bridge
 
 
@@ -82,7 +83,7 @@ def _entropy() -> ctypes.c_uint64:
 
 @dataclass(frozen=True, eq=False)
 class Library:
-    contents: bytes = field(repr=False)
+    binary: disk.Binary = field(repr=False)
     weights: tuple[Place, ...]
     """For each of the numbers that the code gives to `KILN_WEIGHT`."""
     inputs: tuple[Port, ...]
@@ -97,9 +98,7 @@ class Library:
 
     @cached_property
     def _code(self) -> ctypes.CDLL:
-        code = load_library(ctypes.CDLL, self.contents)
-        weakref.finalize(self, _unload, code._handle).atexit = False
-        return code
+        return load_for(self, self.binary.contents)
 
     def bind(self, store: WeightStore, threads: int, memory_limit: int) -> Callable[[Any], Any]:
         """The bridge's function for this model. See `bridge.c` for what it takes and returns."""
@@ -123,10 +122,6 @@ def _shared(dtype: Any) -> DType:
 def _close(table: Array, library: Library) -> None:
     """This calls the library, so it must still be loaded."""
     _bridge().kiln_close(ctypes.c_void_p(table.ctypes.data))
-
-
-def _unload(handle: int) -> None:
-    ctypes.CDLL(None).dlclose(ctypes.c_void_p(handle))  # which ctypes never does
 
 
 def dictionaries(keys: tuple[int | str, ...], scores: Array) -> object:

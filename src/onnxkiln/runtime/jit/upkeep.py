@@ -33,13 +33,15 @@ class Item:
     def is_scratch(self) -> bool:
         return self.paths[0].name.startswith(SCRATCH_PREFIX)
 
-    def remove(self) -> None:
-        """A process that has a file mapped keeps its contents."""
+    def remove(self) -> bool:
+        """Whether it is gone. A mapped file's contents stay with its process; on Windows the file stays."""
         for path in self.paths:
             if path.is_dir():
                 shutil.rmtree(path, ignore_errors=True)
             else:
-                path.unlink(missing_ok=True)
+                with suppress(OSError):
+                    path.unlink()
+        return not any(map(os.path.lexists, self.paths))
 
 
 def limit() -> int:
@@ -53,7 +55,7 @@ def items(folder: Path) -> list[Item]:
     """Oldest first."""
     found: defaultdict[str, Item] = defaultdict(Item)
     for path in folder.iterdir() if folder.is_dir() else ():
-        with suppress(FileNotFoundError):  # another process is tidying up too
+        with suppress(FileNotFoundError, PermissionError):  # another process is tidying up too
             if name := _OURS.match(path.name):
                 statuses = [part.lstat() for part in (path, *path.rglob("*"))]
                 item = found[name[0]]
@@ -79,6 +81,6 @@ def trim(folder: Path) -> None:
     excess = sum(item.nbytes for item in held) - most
     for item in held:
         idle = now - item.used
-        if (idle > _ABANDONED_SECONDS) if item.is_scratch else (excess > 0 and idle > _IN_USE_SECONDS):
-            item.remove()
+        is_due = idle > _ABANDONED_SECONDS if item.is_scratch else excess > 0 and idle > _IN_USE_SECONDS
+        if is_due and item.remove():
             excess -= item.nbytes
