@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from onnxkiln.base import cgroups
+from onnxkiln.base import cgroups, cpu
 from onnxkiln.base.dtypes import Array
 from onnxkiln.errors import InputError, UnsupportedError
 
@@ -216,5 +216,4 @@ def memory_limit(options: SessionOptions) -> int:
 
 def usable_cores() -> int:
     """Those that the process may run on, and no more than its control groups' quotas pay for."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([cores, *cgroups.core_limits()])
+    return min([cpu.usable_cores(), *cgroups.core_limits()])
