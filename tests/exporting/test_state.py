@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 from exporting.building import SANITIZED, STRICT, assert_refused, build, call, run_source, succeed
+from ops.test_microsoft_decoders import grouped, step
 from streams.test_along import CUTS, LAYERS, built, dilated_network, signal
 from streams.test_carried import CACHE, decoder, recurrent, tokens
 from support import assert_same, by_onnxruntime, ints, model, node, normal
@@ -71,6 +72,17 @@ def test_a_capacity_needs_no_heap_and_says_when_it_is_full(tmp_path):
     assert_as_stream(program, stream, ["mixed", "token"], tokens(5, 1, 2))
     done, _ = attempt_calls(program, tokens(5, 1, 3), outputs=2)
     assert_refused(done, "the state is full: value 0 needs room for 13 steps, and has 12")
+
+
+def test_grouped_attention_fills_its_capacity_without_a_heap(tmp_path):
+    """A padded batch would make it turn back to the general program, which needs more room."""
+    ends = np.cumsum(lengths := [5, 1, 4, 1, 1])
+    calls = [step(n, end - n, batch=1) for n, end in zip(lengths, ends)]
+    proto, carried = grouped(calls[0]), {"past_key": "keys", "past_value": "values"}
+    calls = [{name: x for name, x in feeds.items() if name not in carried} for feeds in calls]
+    program = build(proto, tmp_path, "-O1", "-DKILN_NO_HEAP", carry=carried, capacity=12, dims={"batch": 1})
+    assert "#define KILN_MAY_TURN_BACK 1" in (tmp_path / "net.c").read_text()
+    assert_as_stream(program, InferenceSession(proto, engine="numpy").stream(carried), ["y"], calls)
 
 
 def test_blocks_of_any_length_give_the_whole_run_s_result(tmp_path):

@@ -45,7 +45,10 @@ def workspace(name: str, programs: Programs, threads: int) -> str:
     """Where the inputs' shapes are fixed, or a capacity limits them, so is the workspace's size."""
     nbytes = dims.substitute(memory.arena_size(programs.first), {THREADS: threads}) + memory.ALIGNMENT
     if programs.state and programs.state.bounds:
-        most, meaning = programs.state.bounds.largest(nbytes), f"The most that {name}_plan gives."
+        most, meaning = (
+            programs.state.bounds.largest(nbytes),
+            f"The most that {name}_plan gives for usual inputs.",
+        )
     else:
         most = nbytes if isinstance(nbytes, int) and not programs.has_free_axes else None
         meaning = f"What {name}_plan always gives."

@@ -115,7 +115,7 @@ def compile_export(model: Graph, choices: Choices, target: Target) -> Programs:
     if not choices.has_state:
         return compile_programs(model, target)
     stream = ExportedStream.of(model, choices)
-    whole = compile_programs(stream.graph(), target)
+    whole = compile_programs(stream.graph(), target, usual_shapes=stream.has_usual_shapes)
     return replace(
         whole,
         inputs=whole.inputs[: len(stream.plan.fed)],
@@ -126,13 +126,16 @@ def compile_export(model: Graph, choices: Choices, target: Target) -> Programs:
     )
 
 
-def compile_programs(whole: Graph, target: Target) -> Programs:
+def compile_programs(whole: Graph, target: Target, *, usual_shapes: bool = False) -> Programs:
+    """`usual_shapes` promises that the inputs' shapes break no assumption, though they have free axes."""
     graph = whole.pruned([port.name for port in whole.outputs])
     region, texts, optimistic = exportable_region(graph)
     inputs = list(map(_input, graph.inputs))
     outputs = [_output(port, value, texts) for port, value in zip(whole.outputs, region.results)]
     programs = Programs(inputs, outputs, target, compile_region(region, target), None, texts.table)
-    assumes = optimistic and (programs.has_free_axes or _has_guard(programs.first.steps))
+    assumes = optimistic and (
+        (programs.has_free_axes and not usual_shapes) or _has_guard(programs.first.steps)
+    )
     return replace(programs, second=_general_program(graph, programs)) if assumes else programs
 
 

@@ -58,6 +58,18 @@ class ExportedStream:
     def stored(self) -> list[Carry]:
         return [carry for carry in self.plan.carries if carry.store]
 
+    @property
+    def has_usual_shapes(self) -> bool:
+        """Whether only blocks and stores have free lengths. No program assumes anything about those."""
+        along = dict(self.streaming.request.along)
+        ports = [(port, along.get(port.name)) for port in self.plan.fed]
+        ports += [(carry.port, carry.store.axis if carry.store else None) for carry in self.plan.carries]
+        return all(
+            isinstance(length, int) or (free is not None and axis == free % len(port.shape or ()))
+            for port, free in ports
+            for axis, length in enumerate(port.shape or ())
+        )
+
     def is_count(self, carry: Carry) -> bool:
         return carry.port.name == self.streaming.position
 
@@ -84,7 +96,10 @@ class ExportedStream:
         return replace(graph, outputs=tuple(declared.get(port.name, port) for port in graph.outputs))
 
     def adapt(self, program: Program) -> Program:
-        """A run then sets the windows' shapes, so it needs no plan, and says which store lacks room."""
+        """A run then sets the windows' shapes, so it needs no plan, and says which store lacks room.
+
+        A plan asks for no room, since the general program is planned even where it will not run.
+        """
         indices = {label_of(carry): index for index, carry in enumerate(self.plan.carries)}
 
         def with_index(step: Step) -> Step:
@@ -99,7 +114,14 @@ class ExportedStream:
             if carry.store or self.is_count(carry):
                 buffer, shape = outputs[position]
                 outputs[position] = replace(buffer, kind="arena"), shape
-        return replace(program, outputs=tuple(outputs), steps=map_steps(program.steps, with_index))
+        steps = map_steps(program.steps, with_index)
+        start = steps.index(program.arena) + 1
+        steps = (*sorted(steps[:start], key=_is_room), *steps[start:])
+        return replace(program, outputs=tuple(outputs), steps=steps)
+
+
+def _is_room(step: Step) -> bool:
+    return isinstance(step, Verify) and isinstance(step.test, Room)
 
 
 def _takes_a_capacity(plan: StreamPlan, request: Request) -> bool:

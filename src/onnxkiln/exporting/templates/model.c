@@ -66,8 +66,9 @@ static int kiln_check_call(kiln_context *context, const kiln_tensor *in, const k
   return KILN_OK;
 }
 
-/* Declares a zeroed tensor for each output. Many would fill a small stack, so they take a heap block. */
-#if KILN_OUTPUTS > 32 && !defined(KILN_NO_HEAP)
+/* Declares a zeroed tensor for each output. Many would fill a small stack, so they take a heap block,
+   unless the export has promised to need none. */
+#if KILN_OUTPUTS > 32 && !defined(KILN_NO_HEAP) && !defined(${name}_STATE_SIZE)
 #define KILN_OUTPUT_LIST(list, block)                                                       \
   char *list##_memory = NULL;                                                               \
   KILN_TRY(kiln_reserve(context, block, &list##_memory, KILN_OUTPUTS * sizeof(kiln_tensor), 0)); \

@@ -219,12 +219,9 @@ static int kiln_wants_room(const char *message, int64_t *numbers) {
   return 1;
 }
 
-/* With `workspace_size`, only plan. */
-static int kiln_call_with_room(kiln_context *context, size_t *workspace_size) {
-  struct kiln_state *state = context->carried;
+static int kiln_run_with_room(kiln_context *context) {
   for (;;) {
-    const int status = workspace_size ? kiln_plan(context, state->in, state->out, workspace_size)
-                                      : kiln_run(context, state->in, state->out);
+    const int status = kiln_run(context, context->carried->in, context->carried->out);
     int64_t request[2] = {0, 0};
     if (status != KILN_BAD_OPERAND || !kiln_wants_room(context->message, request)) return status;
     KILN_TRY(kiln_make_room(context, (int)request[0], request[1]));
@@ -262,7 +259,7 @@ static int kiln_place_next_values(kiln_context *context) {
   int is_planned = KILN_STATE_BYTES != 0;
   for (int i = 0; i < KILN_CARRIED; i++) {
     if (kiln_carries[i].kind != KILN_REPLACED) continue;
-    if (!is_planned++) KILN_TRY(kiln_call_with_room(context, &unused));
+    if (!is_planned++) KILN_TRY(kiln_plan(context, state->in, state->out, &unused));
     kiln_tensor *next = &state->out[kiln_carries[i].next];
     if (kiln_is_planned(next, &kiln_ports[KILN_INPUTS + kiln_carries[i].next])) KILN_TRY(kiln_fit_spare(context, i));
     next->data = state->values[i].spare;
@@ -301,7 +298,7 @@ static void kiln_adopt_next_values(struct kiln_state *state) {
 
 static int kiln_plan_with_state(kiln_context *context, const kiln_tensor *in, kiln_tensor *out, size_t *workspace_size) {
   KILN_TRY(kiln_prepare_state(context, in));
-  KILN_TRY(kiln_call_with_room(context, workspace_size));
+  KILN_TRY(kiln_plan(context, context->carried->in, context->carried->out, workspace_size));
   for (int i = 0; i < KILN_SHOWN; i++)
     memcpy(out[i].shape, context->carried->out[i].shape, (size_t)kiln_ports[KILN_INPUTS + i].rank * sizeof(int64_t));
   return KILN_OK;
@@ -312,7 +309,7 @@ static int kiln_run_with_state(kiln_context *context, const kiln_tensor *in, kil
   KILN_TRY(kiln_place_next_values(context));
   struct kiln_state *state = context->carried;
   for (int i = 0; i < KILN_SHOWN; i++) state->out[i] = out[i];
-  KILN_TRY(kiln_call_with_room(context, NULL));
+  KILN_TRY(kiln_run_with_room(context));
   KILN_TRY(kiln_rescue_next_values(context));
   for (int i = 0; i < KILN_SHOWN; i++) out[i] = state->out[i];
   kiln_adopt_next_values(state);
