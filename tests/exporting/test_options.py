@@ -138,7 +138,8 @@ def test_single_headers_fit_in_one_file(tmp_path):
     wide = model([node("Erf", "x", "e"), node("Sin", "e")], {"x": normal(1, 8)})
     models = {"one": dense(20), "two": dense(20, seed=1), "three": wide}
     for name, proto in models.items():
-        onnxkiln.export(proto, tmp_path, name=name, single_header=True, threads=1 + (name != "one"))
+        options = {"threads": 2, "along": {"x": 0}} if name != "one" else {}
+        onnxkiln.export(proto, tmp_path, name=name, single_header=True, **options)
     includes = "".join(f'#define {name}_IMPLEMENTATION\n#include "{name}.h"\n' for name in models)
     text = r"""
         #include <stdio.h>

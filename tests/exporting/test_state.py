@@ -136,6 +136,35 @@ def test_a_value_whose_shape_depends_on_data_is_carried_and_shown(tmp_path):
     assert_as_stream(program, stream, ["rest"], [{"x": normal(n, seed=n)} for n in (3, 40, 0, 300, 2)])
 
 
+def assorted():
+    """A counter with a first value of its own, a constant, a flag, and a mask as long as all the calls."""
+    nodes = [
+        node("Add", "count one", "next_count"),
+        node("Identity", "table", "same_table"),
+        node("Not", "flag", "next_flag"),
+        node("Concat", "past x", "present", axis=0),
+        node("Mul", "present mask", "masked"),
+        node("ReduceSum", "masked", "total", keepdims=0),
+        node("Gather", "table count", "entry"),
+        node("Where", "flag entry total", "y"),
+    ]
+    state = {"count": np.array(1), "table": normal(9, 2), "flag": np.array([True, False]), "past": normal(0)}
+    shapes = {"x": [2], "mask": ["all"], "past": ["old"], "table": ["rows", 2]}
+    feeds, constants = {"x": normal(2), "mask": normal(2), **state}, {"one": np.array(1), "count": np.array(1)}
+    proto = model(nodes, feeds, "y next_count same_table next_flag present", constants, shapes=shapes)
+    carried = dict(zip(state, ["next_count", "same_table", "next_flag", "present"]))
+    return proto, carried, {name: state[name] for name in ("table", "flag")}
+
+
+@pytest.mark.parametrize("options", [{"single_header": True}, {"capacity": 10, "weights": "file"}])
+def test_values_of_every_kind_are_carried_together(tmp_path, options):
+    proto, carried, initial = assorted()
+    program = build(proto, tmp_path, *SANITIZED, carry=carried, initial=initial, verify=True, **options)
+    stream = InferenceSession(proto, engine="numpy").stream(carried, initial=initial)
+    calls = [{"x": normal(2, seed=i), "mask": normal(2 * i + 2)} for i in range(5)]
+    assert_as_stream(program, stream, ["y"], calls)
+
+
 class Tensor(ctypes.Structure):
     _fields_ = (("data", ctypes.c_void_p), ("shape", ctypes.c_int64 * 16))
 
@@ -180,7 +209,7 @@ class Context:
 def library(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("decoder")
     onnxkiln.export(decoder(), folder, name="net", carry=True, **request.param)
-    succeed("cc", "-O1", "-shared", "-fPIC", "net.c", "-o", "net.so", "-lm", cwd=folder)
+    succeed("cc", "-shared", "-fPIC", "net.c", "-o", "net.so", "-lm", cwd=folder)
     return ctypes.CDLL(folder / "net.so")
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from onnxkiln.base.dtypes import Array, Port
 from onnxkiln.errors import InputError, OperandError
 from onnxkiln.exporting.state import ExportedStream
+from onnxkiln.exporting.state_bounds import LEAST_SPARE
 from onnxkiln.frontend.graph import Graph
 from onnxkiln.runtime.interpreter import Interpreter
 from onnxkiln.streams.stream import Runner, Stream
@@ -81,10 +82,10 @@ class ReferenceStream:
         )
 
     def _call_count(self, feeds: Mapping[str, Array]) -> int:
-        """Enough to go through the longest history twice, within reason."""
+        """Enough to move each history back in its store, within reason."""
         lengths = ((x.port.shape or ())[x.store.axis] for x in self._exported.stored if x.store)
-        longest = max((n for n in lengths if isinstance(n, int)), default=0)
-        return min(_USUAL_CALLS + 2 * longest // max(self._block(feeds), 1), _MOST_CALLS)
+        steps = max((n + LEAST_SPARE for n in lengths if isinstance(n, int)), default=0)
+        return min(_USUAL_CALLS + steps // max(self._block(feeds), 1), _MOST_CALLS)
 
     def _check_capacity(self, stream: Stream, feeds: Mapping[str, Array]) -> None:
         if (capacity := self._exported.capacity) is None:

@@ -12,7 +12,7 @@ from onnxkiln.exporting.state import ExportedStream
 from onnxkiln.streams.along_lengths import SEEN, phases
 from onnxkiln.streams.carries import Carry
 
-_LEAST_SPARE = 32
+LEAST_SPARE = 32
 """Steps. With half its length to spare, or this, a history is moved back only now and then."""
 
 
@@ -70,7 +70,8 @@ class _Limits:
         """The lengths that it finds then limit others."""
         name, first = carry.port.name, self._stream.first_shape(carry)
         shape = [n for n in first if isinstance(n, int)]
-        if len(shape) < len(first):
+        is_free = not all(isinstance(n, int) for n in carry.port.shape or ())
+        if len(shape) < len(first) or (is_free and self._stream.capacity is None):
             raise _Unbounded(name)
         if self._stream.is_count(carry):
             return tuple(shape)
@@ -94,7 +95,7 @@ class _Limits:
 
     def _history_room(self, carry: Carry, length: int) -> int | None:
         steps = _largest(self._steps(carry), self.ranges)
-        return None if steps is None else length + max(steps, length // 2, _LEAST_SPARE)
+        return None if steps is None else length + max(steps, length // 2, LEAST_SPARE)
 
     def _steps(self, carry: Carry) -> Size:
         """How far a call moves the end of its window."""
