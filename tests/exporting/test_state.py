@@ -150,7 +150,10 @@ def assorted():
     ]
     state = {"count": np.array(1), "table": normal(9, 2), "flag": np.array([True, False]), "past": normal(0)}
     shapes = {"x": [2], "mask": ["all"], "past": ["old"], "table": ["rows", 2]}
-    feeds, constants = {"x": normal(2), "mask": normal(2), **state}, {"one": np.array(1), "count": np.array(1)}
+    feeds, constants = (
+        {"x": normal(2), "mask": normal(2), **state},
+        {"one": np.array(1), "count": np.array(1)},
+    )
     proto = model(nodes, feeds, "y next_count same_table next_flag present", constants, shapes=shapes)
     carried = dict(zip(state, ["next_count", "same_table", "next_flag", "present"]))
     return proto, carried, {name: state[name] for name in ("table", "flag")}

@@ -48,6 +48,8 @@ struct kiln_state {
 };
 _Static_assert(sizeof(struct kiln_state) <= $head_bytes, "the values would overlap the record of them");
 
+static struct kiln_state *kiln_state_of(const kiln_context *context) { return context->carried; }
+
 /* Elements at any strides, which are in bytes. */
 struct kiln_view {
   char *data;
@@ -166,8 +168,8 @@ static int kiln_load_value(kiln_context *context, int index, const struct kiln_v
 /* Move a value to the start of its store, and widen that. A store has a row for each index of its outer axes. */
 static int kiln_move_value(kiln_context *context, int index, int64_t capacity) {
   const struct kiln_carry *carry = &kiln_carries[index];
-  kiln_tensor *store = &context->carried->in[carry->buffer];
-  int64_t *window = context->carried->in[KILN_FED + index].shape, rows = 1, step = carry->item_size;
+  kiln_tensor *store = &kiln_state_of(context)->in[carry->buffer];
+  int64_t *window = kiln_state_of(context)->in[KILN_FED + index].shape, rows = 1, step = carry->item_size;
   const int position = carry->axes[carry->axis].position;
   for (int axis = 0; axis < carry->rank; axis++) {
     if (axis < position) rows = kiln_times(rows, store->shape[axis]);
@@ -221,7 +223,7 @@ static int kiln_wants_room(const char *message, int64_t *numbers) {
 
 static int kiln_run_with_room(kiln_context *context) {
   for (;;) {
-    const int status = kiln_run(context, context->carried->in, context->carried->out);
+    const int status = kiln_run(context, kiln_state_of(context)->in, kiln_state_of(context)->out);
     int64_t request[2] = {0, 0};
     if (status != KILN_BAD_OPERAND || !kiln_wants_room(context->message, request)) return status;
     KILN_TRY(kiln_make_room(context, (int)request[0], request[1]));
@@ -298,9 +300,9 @@ static void kiln_adopt_next_values(struct kiln_state *state) {
 
 static int kiln_plan_with_state(kiln_context *context, const kiln_tensor *in, kiln_tensor *out, size_t *workspace_size) {
   KILN_TRY(kiln_prepare_state(context, in));
-  KILN_TRY(kiln_plan(context, context->carried->in, context->carried->out, workspace_size));
+  KILN_TRY(kiln_plan(context, kiln_state_of(context)->in, kiln_state_of(context)->out, workspace_size));
   for (int i = 0; i < KILN_SHOWN; i++)
-    memcpy(out[i].shape, context->carried->out[i].shape, (size_t)kiln_ports[KILN_INPUTS + i].rank * sizeof(int64_t));
+    memcpy(out[i].shape, kiln_state_of(context)->out[i].shape, (size_t)kiln_ports[KILN_INPUTS + i].rank * sizeof(int64_t));
   return KILN_OK;
 }
 
@@ -324,14 +326,14 @@ static int kiln_check_access(kiln_context *context, int index, const kiln_tensor
 }
 
 static int kiln_is_set(const kiln_context *context, int index) {
-  return context->carried && context->carried->values[index].is_set;
+  return context->carried && kiln_state_of(context)->values[index].is_set;
 }
 
 static int kiln_set_value(kiln_context *context, int index, const struct kiln_view *from) {
   KILN_TRY(kiln_open_state(context));
   KILN_TRY(kiln_load_value(context, index, from));
-  context->carried->values[index].is_set = 1;
-  context->carried->is_ready = 0;
+  kiln_state_of(context)->values[index].is_set = 1;
+  kiln_state_of(context)->is_ready = 0;
   return KILN_OK;
 }
 

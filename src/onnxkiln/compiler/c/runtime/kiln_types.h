@@ -42,7 +42,7 @@ typedef struct kiln_context {
   size_t workspace_size;
   uint64_t seed; /* for random operators that have no seed; each draw advances it */
   char message[504 - 3 * sizeof(void *)]; /* why the last call failed */
-  struct kiln_state *carried;             /* private */
+  void *carried;                          /* private */
   void *state; /* memory for the values that a model carries from run to run; if NULL, it comes from the heap */
   size_t state_size;
   uint64_t run; /* for random operators that have a seed; each run advances it by one */
