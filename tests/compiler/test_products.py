@@ -170,3 +170,14 @@ def test_a_model_compiles_in_several_pieces(monkeypatch, tmp_path):
     (path := tmp_path / "model.onnx").write_bytes(proto.SerializeToString())
     InferenceSession(path, engine="native")  # only a file's sources are kept
     assert list(tmp_path.glob("*.1.c"))
+
+
+@pytest.mark.parametrize("length", [1, 6])
+def test_self_attention_whose_one_query_is_also_its_one_key(length):
+    nodes = [
+        node("Transpose", "x", "t", perm=[0, 2, 1]),
+        node("MatMul", "x t", "s"),
+        node("Softmax", "s", "p"),
+    ]
+    feeds = {"x": normal(5, length, 19)}
+    check(model([*nodes, node("MatMul", "p x")], feeds, shapes={"x": [5, "n", 19]}), feeds, atol=1e-5)

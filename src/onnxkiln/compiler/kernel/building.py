@@ -153,6 +153,8 @@ class _Composer:
                 return Apply(dtype, args, op)
             case Cast() | Bitcast():
                 return Apply(dtype, args, "cast" if isinstance(node.prim, Cast) else "bitcast")
+            case Reduce() if not loops:  # a branch has fixed its axes at 1
+                return args[0]
             case Reduce(op):
                 loops, body = merge_loops(loops, args[0])
                 return Reduction(dtype, (body,), op, loops)
