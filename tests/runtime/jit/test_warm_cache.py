@@ -2,6 +2,7 @@
 
 import os
 import platform
+import pwd
 import re
 import shutil
 import subprocess
@@ -176,6 +177,18 @@ def test_a_user_who_may_not_read_it_is_told_so(image, pattern, reason):
     assert f"this user {reason}" in serve(become(SERVER)).stderr
 
 
+def test_a_user_with_no_home_compiles_or_is_told_why_not(monkeypatch):
+    def unknown(user):
+        raise KeyError(user)
+
+    for name in ("HOME", "XDG_CACHE_HOME", "ONNXKILN_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(pwd, "getpwuid", unknown)
+    assert_native()
+    monkeypatch.setitem(sys.modules, "ziglang", None)
+    assert_misses("this user has no home")
+
+
 def test_code_that_others_can_write_to_is_not_used(image, no_compiler):
     for path in [*image.glob("cache/*.entry"), *image.glob("cache/*.so")]:
         path.chmod(0o664)
@@ -285,6 +298,16 @@ def test_the_compiler_is_allowed_no_feature_beyond_those_noted(monkeypatch, is_b
     macros = subprocess.check_output(command, text=True)
     assert ("__AVX2__" in macros) == ("AVX2" in cpu.features())
     assert not re.findall(r"__(?:SHA|AES|VAES|GFNI|ADX|MOVBE|SSE4A|AVX512VBMI|\w*VNNI)__", macros)
+
+
+@pytest.mark.parametrize("chosen", [*instructions._WITH_DOT_PRODUCT.values()], ids=lambda x: x.zig_name)
+@pytest.mark.parametrize("is_bundled", [True, False])
+def test_each_dot_product_can_be_turned_on(chosen, is_bundled):
+    triple = f"{'aarch64' if 'ASIMD' in chosen.features else 'x86_64'}-linux-gnu"
+    bundled = [toolchain.zig(), "cc", "-target", triple, f"-mcpu={chosen.zig_name}"]
+    plain = [toolchain.zig(), "clang", "-target", triple, *(x for x in chosen.flags if "tune" not in x)]
+    command = [*(bundled if is_bundled else plain), "-E", "-dM", "-xc", os.devnull]
+    assert re.search("VNNI__|DOTPROD", subprocess.check_output(command, text=True))
 
 
 def test_code_from_the_users_compiler_outlives_it(monkeypatch):

@@ -1,5 +1,6 @@
 """The native engine on Windows. On Linux, `make test-windows` runs this under Wine."""
 
+import ctypes
 import gc
 import os
 import subprocess
@@ -30,6 +31,18 @@ FUNCTIONS = """Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Elu Erf Exp Fl
 
 def native(path, threads=0):
     return InferenceSession(path, SessionOptions(intra_op_num_threads=threads), engine="native")
+
+
+def thread_count():
+    system, of_threads, count = ctypes.WinDLL("kernel32"), 4, 0
+    snapshot = ctypes.c_void_p(system.CreateToolhelp32Snapshot(of_threads, 0))
+    entry = (ctypes.c_uint32 * 7)(28)  # a THREADENTRY32, whose fourth field is the process
+    found = system.Thread32First(snapshot, entry)
+    while found:
+        count += entry[3] == os.getpid()
+        found = system.Thread32Next(snapshot, entry)
+    system.CloseHandle(snapshot)
+    return count
 
 
 def test_the_digits_model_agrees_with_onnxruntime():
@@ -70,12 +83,14 @@ def test_a_fourier_transform_of_any_length_runs():
     check(model([node("DFT", "x")], feeds, shapes={"x": [2, "n", 2]}), feeds, atol=1e-3, engines=["native"])
 
 
-def test_workers_share_the_work_and_wake_from_sleep():
+def test_workers_start_and_give_the_bits_of_one_thread_also_after_a_sleep():
     feeds = {"images": np.abs(normal(4000, 8, 8))}
-    expected, session = native(DIGITS, 1).run(None, feeds), native(DIGITS, 4)
+    expected, session = native(DIGITS, 1).run(None, feeds), native(DIGITS, 64)
+    before = thread_count()
     for _ in range(3):
         np.testing.assert_array_equal(session.run(None, feeds), expected)
         time.sleep(0.1)
+    assert thread_count() > before
 
 
 def test_a_message_from_c_has_its_numbers():
@@ -98,7 +113,7 @@ def test_kernels_are_timed():
 
 
 @pytest.mark.parametrize("options", [["--threads", "2"], ["--single-header"]])
-def test_an_export_is_verified(tmp_path, capsys, options):
+def test_an_export_is_verified(tmp_path, options):
     assert not main(["compile", str(DIGITS), "-o", str(tmp_path), "--verify", *options])
     assert (tmp_path / "digits.h").exists()
 
@@ -134,7 +149,10 @@ def test_a_librarys_file_goes_with_its_last_session():
 @pytest.mark.parametrize("end", ["pass", "os._exit(0)"])
 def test_no_library_outlasts_its_process(tmp_path, end):
     (temporary := tmp_path / "it's 100% temporäry").mkdir()
-    script = f"import os, sys, onnxkiln; s = onnxkiln.InferenceSession(sys.argv[1], engine='native'); {end}"
+    script = f"""import os, sys, onnxkiln
+session = onnxkiln.InferenceSession(sys.argv[1], engine="native")
+assert os.listdir(os.environ["TMPDIR"])
+{end}"""
     environment = os.environ | {
         "TMPDIR": str(temporary),
         "PYTHONPATH": str(Path(onnxkiln.__file__).parents[1]),

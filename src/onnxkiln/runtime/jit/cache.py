@@ -41,7 +41,12 @@ def folder() -> Path:
 
 
 def _named_folder() -> Path:
-    return Path(os.environ.get("ONNXKILN_CACHE_DIR") or platformdirs.user_cache_dir("onnxkiln")).absolute()
+    if named := os.environ.get("ONNXKILN_CACHE_DIR"):
+        return Path(named).absolute()
+    with suppress(RuntimeError):  # as in a container whose user has only a number
+        if (usual := Path(platformdirs.user_cache_dir("onnxkiln"))).is_absolute():
+            return usual
+    raise ToolchainError("there is no cache, as this user has no home and ONNXKILN_CACHE_DIR is not set")
 
 
 def _exposure(path: Path) -> str | None:
