@@ -1,6 +1,6 @@
 """Run tests in Windows's CPython under Wine: those in SLICE, or what the arguments give to pytest.
 
-It needs `wine` and `micromamba` on an x86-64 Linux. The first run sets up build/wine, which takes 2 GB.
+It needs `wine` and `micromamba` on an x86-64 Linux. The first run sets up build/wine, which takes 1.4 GB.
 """
 
 import os
