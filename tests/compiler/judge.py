@@ -16,7 +16,7 @@ from onnxkiln.frontend.walker import Walker
 from onnxkiln.ir.elementwise import Cast
 from onnxkiln.ir.graph import Value
 from onnxkiln.ir.indexing import View
-from onnxkiln.tensor import attention, trace
+from onnxkiln.tensor import trace
 
 PEER_SLACK = 2e-6
 """onnxruntime's functions have absolute errors, and some of its attributes have only 24 bits in float64."""
@@ -27,11 +27,7 @@ _apply, _contents = trace.apply, trace.contents
 def output_bounds(graph, inputs, slack=0):
     """The inputs are arrays or bounds. Raises `Undecided`, or the error that the engines would."""
     judge = _Judge(slack)
-    with (
-        patch.multiple(trace, apply=judge.apply, contents=_decided_contents),
-        patch.object(attention, "_WIDEST", -1),  # attention is then tensor code, whose scores get bounds
-        np.errstate(all="ignore"),
-    ):
+    with patch.multiple(trace, apply=judge.apply, contents=_decided_contents), np.errstate(all="ignore"):
         tensors = [_tensor(x) if isinstance(x, Bounds) else tn.constant(x) for x in inputs]
         return [_stored(y) for y in judge.run(graph, tensors)]
 

@@ -14,6 +14,7 @@ from compiler.bounds import Bounds, Undecided
 
 from onnxkiln.base import dtypes
 from onnxkiln.ir import scalars
+from onnxkiln.ir.attention import Attend
 from onnxkiln.ir.determinant import Determinant
 from onnxkiln.ir.elementwise import Bitcast, Cast, Cumulate, Map, Reduce
 from onnxkiln.ir.fourier import Fourier
@@ -45,6 +46,8 @@ def result_bounds(prim, operands, dtype, slack):
             return sums.of_spectra(prim, operands, slack)
         case Determinant():
             return sums.of_determinants(prim, *operands, slack)
+        case Attend():
+            return sums.of_attention(prim, *operands[:3], _decided(operands[3:]), slack)
         case Product():
             return sums.of_products(prim, *operands, slack)
         case Map("where"):

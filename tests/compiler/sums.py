@@ -89,6 +89,28 @@ def of_determinants(prim, x, slack):
     return result.unknown_at(~np.isfinite(x.low).all((1, 2)))
 
 
+def of_attention(prim, q, k, v, extras, slack):
+    """Scores that are each off by `e` change a weight by a factor of `exp(2 * e)` at most."""
+    info, group = np.finfo(q.dtype), q.shape[1] // k.shape[1]
+    (q_size, q_radius), (k_size, k_radius), (v_size, v_radius) = map(_size_and_radius, (q, k, v))
+
+    def largest_score(a, b):
+        scores = abs(prim.scale) * a @ b.repeat(group, 1).swapaxes(2, 3)
+        return scores.max(-1, keepdims=True, initial=0).swapaxes(1, 2)
+
+    def mixed(values):
+        return prim.compute(q.middle, k.middle, values, *extras)
+
+    off = (float(info.eps) * (4 + math.sqrt(q.shape[3])) + slack) * largest_score(q_size, k_size)
+    off += largest_score(q_size, k_radius) + largest_score(q_radius, k_size)
+    share = np.expm1(2 * off) + float(info.eps) * (20 + min(k.shape[2], LONGEST_PLAIN_SUM) / 2) + slack
+    error = (
+        share * mixed(v_size) + mixed(v_radius) + float(info.smallest_normal) * (1 + v_size.max(initial=0))
+    )
+    result = Bounds.exactly(mixed(v.middle), q.dtype).widened(np.nan_to_num(error, nan=np.inf))
+    return result.unknown_at(np.full(result.shape, any(x.unknown.any() for x in (q, k, v))))
+
+
 def _rounded(total, sizes, inherited, count, grain, slack):
     """`sizes` is the sum of the terms' magnitudes, and each term is a multiple of `grain`.
 
