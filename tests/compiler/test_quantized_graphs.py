@@ -3,9 +3,11 @@ import os
 import numpy as np
 import pytest
 from compiler.quantized_graphs import Network
+from compiler.shrinking import tuned_for
 from support import ENGINES
 
 import onnxkiln
+from onnxkiln.compiler import target
 
 FIRST, _, LAST = os.environ.get("ONNXKILN_TEST_QUANTIZED_GRAPHS", "0-3").partition("-")
 
@@ -34,3 +36,9 @@ def test_each_layer_is_within_a_step_of_its_float_result(seed):
             (alone,) = last.run(None, feeds)
             # A tie that falls the other way in an early layer may move a few elements further.
             assert np.mean(abs(np.int32(alone) - results[names[-1]]) > 1) < 0.01
+
+
+@pytest.mark.parametrize("seed", range(int(FIRST), int(LAST)))
+def test_a_microcontroller_s_layers_are_too(seed):
+    with tuned_for(target.CORTEX_M):
+        test_each_layer_is_within_a_step_of_its_float_result(seed)

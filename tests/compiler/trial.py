@@ -35,6 +35,7 @@ _LONG_SUM_EVERY = 17
 _GRADIENT_EVERY = 4
 _MOST_BYTES = 1 << 25
 _CPUS = (*[target.this_machine(), target.AVX2] * 2, target.AVX512, target.NEON_DOT, target.BASELINE)
+_CPUS += (target.WASM, target.CORTEX_M)
 
 
 class Case(NamedTuple):

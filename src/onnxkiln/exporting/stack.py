@@ -13,6 +13,8 @@ _LIBRARY_BYTES = 160
 _MATHEMATICS_BYTES = 1024
 """Reducing a large angle takes tables on the stack."""
 _ALIGNMENT = 64
+_ROUNDS = {"kiln_order": 2}
+"""The sort calls itself once, for the second half of a 64-bit key."""
 
 _FUNCTION = re.compile(r"^\t\.type\t(\S+),%function$(.*?)^\.Lfunc_end", re.MULTILINE | re.DOTALL)
 _CALL = re.compile(r"^\tb[a-z.]*\t([A-Za-z_][\w.]*)", re.MULTILINE)
@@ -34,16 +36,16 @@ def stack_bytes(choices: Choices, sources: Mapping[str, bytes]) -> int:
 
 
 def _deepest(frames: Mapping[str, int], bodies: Mapping[str, str]) -> int:
-    """Nothing recurses. Kernels are called by pointer, so the functions that lead to such a call are all
-    taken to be on the stack together, above the deepest chain of the others."""
-    calls = {name: set(_CALL.findall(body)) for name, body in bodies.items()}
+    """Kernels are called by pointer, so the functions that lead to such a call are all taken to be on the
+    stack together, above the deepest chain of the others. Any recursion but the sort's is a `CycleError`."""
+    calls = {name: set(_CALL.findall(body)) - ({name} & {*_ROUNDS}) for name, body in bodies.items()}
     callers: dict[str, int] = {}
     depths: dict[str, int] = {}
     for name in TopologicalSorter(calls).static_order():
         if name not in bodies:
             depths[name] = _MATHEMATICS_BYTES if _TRIGONOMETRY.fullmatch(name) else _LIBRARY_BYTES
             continue
-        frame = frames[name] + (_ALIGNMENT if _REALIGNS.search(bodies[name]) else 0)
+        frame = _ROUNDS.get(name, 1) * frames[name] + (_ALIGNMENT if _REALIGNS.search(bodies[name]) else 0)
         if _CALL_BY_POINTER.search(bodies[name]) or not calls[name].isdisjoint(callers):
             callers[name] = frame
         else:
