@@ -69,7 +69,8 @@ class Input {
       return Error(KILN_BAD_ARGUMENT, "the input '" + std::string(name) + "' " + why);
     };
     const size_t rank = declared.size();
-    if (rank_ && *rank_ != rank) throw fail("has " + std::to_string(*rank_) + " axes; expected " + std::to_string(rank));
+    if (rank_ && *rank_ != rank)
+      throw fail("has " + std::to_string(*rank_) + " axes; expected " + std::to_string(rank));
     kiln_tensor tensor{const_cast<T *>(data_), {}};
     int64_t *const end = std::copy_n(rank_ ? shape_.data() : declared.begin(), rank, tensor.shape);
     if (int64_t *const free = std::find(tensor.shape, end, -1); !rank_ && free != end) {
@@ -121,8 +122,8 @@ class Output {
     } else if (count < 0) {
       throw Error(KILN_BAD_ARGUMENT, "an output whose shape depends on data needs a Tensor, not a buffer");
     } else if (size > room_) {
-      throw Error(KILN_BAD_ARGUMENT, "an output has " + std::to_string(size) + " elements, and its buffer has room for " +
-                                         std::to_string(room_));
+      const std::string counts = std::to_string(size) + " elements, and its buffer has room for ";
+      throw Error(KILN_BAD_ARGUMENT, "an output has " + counts + std::to_string(room_));
     }
     T *const data = tensor_ ? tensor_->data.data() : data_;
     if (output.data && output.data != data) std::copy_n(static_cast<const T *>(output.data), size, data);
@@ -218,8 +219,10 @@ class Session {
     bool overlap = ((users(outputs.data_, outputs.room_ * sizeof(T)) > 1) || ...);
     const auto owners = [&](const void *tensor) { return ((tensor && tensor == outputs.tensor_) + ... + 0); };
     overlap |= ((owners(outputs.tensor_) > 1) || ...);
-    for (size_t i = 0; i != inputs.size(); i++)
-      overlap |= users(inputs[i].data, static_cast<size_t>(Input<char>::count(inputs[i], ranks[i])) * item_sizes[i]) > 0;
+    for (size_t i = 0; i != inputs.size(); i++) {
+      const auto count = static_cast<size_t>(Input<char>::count(inputs[i], ranks[i]));
+      overlap |= users(inputs[i].data, count * item_sizes[i]) > 0;
+    }
     if (overlap) throw Error(KILN_BAD_ARGUMENT, "an output shares its memory with an input or another output");
   }
 

@@ -108,7 +108,8 @@ static struct kiln_view kiln_view_of_first(const kiln_context *context, int inde
   struct kiln_view view = {.data = carry->first < 0 ? (char *)&zero : KILN_WEIGHT(carry->first)};
   for (int i = 0; i < carry->rank; i++) {
     const struct kiln_axis *axis = &carry->axes[i];
-    view.shape[i] = inputs && axis->fed_input >= 0 ? inputs[axis->fed_input].shape[axis->fed_axis] : axis->first_length;
+    const int is_fed = inputs && axis->fed_input >= 0;
+    view.shape[i] = is_fed ? inputs[axis->fed_input].shape[axis->fed_axis] : axis->first_length;
     view.strides[i] = axis->first_stride;
   }
   return view;
@@ -298,11 +299,13 @@ static void kiln_adopt_next_values(struct kiln_state *state) {
   state->is_ready = 1;
 }
 
-static int kiln_plan_with_state(kiln_context *context, const kiln_tensor *in, kiln_tensor *out, size_t *workspace_size) {
+static int kiln_plan_with_state(kiln_context *context, const kiln_tensor *in, kiln_tensor *out,
+                                size_t *workspace_size) {
   KILN_TRY(kiln_prepare_state(context, in));
-  KILN_TRY(kiln_plan(context, kiln_state_of(context)->in, kiln_state_of(context)->out, workspace_size));
+  struct kiln_state *state = context->carried;
+  KILN_TRY(kiln_plan(context, state->in, state->out, workspace_size));
   for (int i = 0; i < KILN_SHOWN; i++)
-    memcpy(out[i].shape, kiln_state_of(context)->out[i].shape, (size_t)kiln_ports[KILN_INPUTS + i].rank * sizeof(int64_t));
+    memcpy(out[i].shape, state->out[i].shape, (size_t)kiln_ports[KILN_INPUTS + i].rank * sizeof(int64_t));
   return KILN_OK;
 }
 
