@@ -88,7 +88,7 @@ def pack(stored: Array, steps: tuple[Step, ...]) -> Array:
 
 def assemble(layout: Layout, path: Path) -> Array:
     """The export checks the result against its checksum."""
-    memory = np.zeros(layout.size + _ALIGNMENT, np.uint8)
+    memory = np.empty(layout.size + _ALIGNMENT, np.uint8)  # NumPy asks for huge pages
     weights = rest = memory[-memory.ctypes.data % _ALIGNMENT :][: layout.size]
     with path.open("rb") as file:
         for start, size, steps in layout.pieces:
