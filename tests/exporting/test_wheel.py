@@ -2,7 +2,6 @@
 
 import copy
 import importlib
-import io
 import os
 import pickle
 import platform
@@ -333,12 +332,15 @@ def test_verifying_finds_a_level_that_is_wrong(tmp_path, monkeypatch):
     [
         ("aarch64-linux-gnu", "manylinux_2_17_aarch64", ["bridge.so", "run.neon.so"], b"\x03\0\xb7\0"),
         ("aarch64-macos", "macosx_11_0_arm64", ["bridge.dylib", "run.neon.dylib"], b"\xed\xfe\x0c\0\0\x01"),
+        ("x86_64-windows:avx512", "win_amd64", ["bridge.dll", "run.avx512.dll"], b"PE\0\0\x64\x86"),
     ],
+    ids=["linux", "macos", "windows"],
 )
 def test_it_builds_for_other_systems(tmp_path, target, tag, libraries, head):
     (path,) = onnxkiln.export(tiny(), tmp_path, to="wheel", name="net", target=target)
+    assert onnxkiln.export(tiny(), tmp_path, to="wheel", name="net", target=target) == [path]  # by its digest
     assert path.name.endswith(f"-cp311-abi3-{tag}.whl")
-    wheel = zipfile.ZipFile(io.BytesIO(path.read_bytes()))
+    wheel = zipfile.ZipFile(path)
     native = [name.removeprefix("net/_native/") for name in wheel.namelist() if "/_native/" in name]
     assert native == [*libraries, "weights.bin"]
     assert all(head in wheel.read(f"net/_native/{name}")[:256] for name in libraries)

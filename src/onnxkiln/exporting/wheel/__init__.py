@@ -17,7 +17,11 @@ def render(graph: Graph, choices: Choices, check: Check | None) -> dict[str, byt
     archive.check_name(choices.name)
     system = System.of(choices.platform)
     with ThreadPoolExecutor(usable_cores()) as compilers:
-        wheel = building.build(graph, choices, system, compilers)
+        try:
+            wheel = building.build(graph, choices, system, compilers)
+        except BaseException:
+            compilers.shutdown(cancel_futures=True)
+            raise
     if check is not None:
         verification.verify(wheel, graph, choices, check)
     return archive.render(choices.name, system.tag, wheel.files())

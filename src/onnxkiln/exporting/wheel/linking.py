@@ -3,12 +3,17 @@
 from collections.abc import Mapping
 from importlib import resources
 
+from onnxkiln.exporting.wheel import windows
 from onnxkiln.exporting.wheel.systems import System
 from onnxkiln.runtime.jit import cache, toolchain
 from onnxkiln.runtime.jit.transient import transient_folder
 
 _OBJECT_BYTES = 16
 """`sizeof(PyObject)` in the stable ABI."""
+_LINK_FLAGS = {
+    "linux": ["-lm", "-pthread"],
+    "macos": ["-undefined", "dynamic_lookup", "-Wl,-install_name,@rpath/library.dylib"],
+}
 _BRIDGE_FILES = (
     "compiler/c/runtime/kiln_types.h",
     "compiler/c/runtime/kiln_pool.h",
@@ -33,20 +38,17 @@ def _packaged(name: str) -> bytes:
 
 
 def _library(system: System, cpu: str, sources: Mapping[str, bytes]) -> bytes:
-    """Linking is for the baseline CPU, or zig would build its own libraries again for each level."""
+    is_windows = system.name == "windows"
     compiler = [toolchain.zig(), "cc", "-target", system.triple]
-    links = {
-        "linux": ["-lm", "-pthread"],
-        "macos": ["-undefined", "dynamic_lookup", "-Wl,-install_name,@rpath/library.dylib"],
-    }.get(system.name, [])
+    flags = [f"-mcpu={cpu}", *toolchain.FLAGS, *(windows.compiler_flags() if is_windows else ())]
     with transient_folder() as folder, cache.toolchain_folder() as kept:
         for name, text in sources.items():
             (folder / name).write_bytes(text)
-        source, compiled = folder / "main.c", folder / "main.o"
-        library = folder / f"library{system.library_suffix}"
-        toolchain.run(
-            [*compiler, f"-mcpu={cpu}", *toolchain.FLAGS, "-c", source, "-o", compiled], str(folder)
-        )
-        linker = [*compiler, "-mcpu=baseline", "-O2", "-shared", "-s"]
-        toolchain.run([*linker, compiled, "-o", library, *links], str(folder), kept)
+        compiled, library = folder / "main.o", folder / f"library{system.library_suffix}"
+        toolchain.run([*compiler, *flags, "-c", folder / "main.c", "-o", compiled], str(folder))
+        if is_windows:
+            windows.link(system.triple, compiled, library)
+        else:  # for the baseline CPU, or zig would build its own libraries again for each level
+            linker = [*compiler, "-mcpu=baseline", "-O2", "-shared", "-s"]
+            toolchain.run([*linker, compiled, "-o", library, *_LINK_FLAGS[system.name]], str(folder), kept)
         return library.read_bytes()
