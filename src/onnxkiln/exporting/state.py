@@ -14,7 +14,7 @@ from onnxkiln.exporting.choices import Choices
 from onnxkiln.exporting.refusals import maker, refusal
 from onnxkiln.frontend.graph import Graph
 from onnxkiln.ir.state import Room
-from onnxkiln.streams.along_inputs import checked_axes
+from onnxkiln.streams.along.inputs import checked_axes
 from onnxkiln.streams.carries import Carry, FedAxis, StreamPlan
 from onnxkiln.streams.in_place import label_of, with_count_as_length
 from onnxkiln.streams.opening import Request, Streaming

@@ -9,7 +9,7 @@ from onnxkiln.compiler.program import Program
 from onnxkiln.dims import Shape, Size, Symbol
 from onnxkiln.errors import InputError
 from onnxkiln.exporting.state import ExportedStream
-from onnxkiln.streams.along_lengths import SEEN, phases
+from onnxkiln.streams.along.lengths import SEEN, phases
 from onnxkiln.streams.carries import Carry
 
 LEAST_SPARE = 32

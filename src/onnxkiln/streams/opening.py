@@ -97,7 +97,7 @@ class Streaming:
         if not (along := dict(self.request.along)):
             return _Carrying(graph, carried, firsts, None)
         from onnxkiln.streams.along import blockwise
-        from onnxkiln.streams.along_inputs import checked_axes, with_block
+        from onnxkiln.streams.along.inputs import checked_axes, with_block
 
         blocks = blockwise(graph, along)
         graph = blocks.graph

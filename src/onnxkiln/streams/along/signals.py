@@ -13,7 +13,7 @@ import numpy as np
 from onnxkiln.base.dtypes import Array
 from onnxkiln.dims import Shape, Size
 from onnxkiln.ir.graph import Value
-from onnxkiln.streams.along_lengths import after
+from onnxkiln.streams.along.lengths import after
 
 Element = TypeVar("Element")
 
@@ -78,7 +78,7 @@ class Signal:
 
 
 @dataclass(frozen=True, eq=False)
-class State:
+class Carried:
     """A value that one call hands to the next."""
 
     kind: str

@@ -12,7 +12,7 @@ from onnxkiln.base.specs import declared_spec
 from onnxkiln.errors import InputError, UnsupportedError
 from onnxkiln.frontend.graph import Graph, Node
 from onnxkiln.ir.graph import Value, numbers
-from onnxkiln.streams.along_signals import replaced
+from onnxkiln.streams.along.signals import replaced
 from onnxkiln.tensor import Tensor
 
 

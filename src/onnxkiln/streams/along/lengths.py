@@ -59,13 +59,13 @@ def so_far(size: Size) -> Size:
     return dims.substitute(forms.pop(), {LONG: SEEN.dim})
 
 
-def fixed(size: Size, what: str) -> int:
+def require_fixed(size: Size, what: str) -> int:
     if not isinstance(size, int):
         raise Refusal(f"{what} is not the same for all inputs and lengths")
     return size
 
 
-def largest(size: Size, conditions: Sequence[Size] = ()) -> int:
+def upper_bound(size: Size, conditions: Sequence[Size] = ()) -> int:
     """The most that a size in `SEEN` can be, where the conditions hold. It must not grow or shrink."""
     period = _common_period(size, *conditions)
     near, far = np.arange(period), _far(period)
@@ -78,12 +78,12 @@ def largest(size: Size, conditions: Sequence[Size] = ()) -> int:
 def earliest(ends: Sequence[Size]) -> Size:
     result, *others = dict.fromkeys(ends)
     for end in others:
-        if largest(result - end) > 0:
-            result = end if largest(end - result) <= 0 else dims.minimum(result, end)
+        if upper_bound(result - end) > 0:
+            result = end if upper_bound(end - result) <= 0 else dims.minimum(result, end)
     return result
 
 
-def example(conditions: Sequence[Size]) -> int | None:
+def sample_length(conditions: Sequence[Size]) -> int | None:
     """A long length that meets the conditions, if there is one."""
     lengths = _far(_common_period(*conditions))
     return next(map(int, lengths[_holding(conditions, lengths)]), None)

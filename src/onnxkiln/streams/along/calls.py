@@ -8,15 +8,15 @@ from onnxkiln import tensor as tn
 from onnxkiln.base.dtypes import Array
 from onnxkiln.dims import Shape, Size
 from onnxkiln.ir.indexing import Concat, Reshape, Slice
-from onnxkiln.streams.along_lengths import after
-from onnxkiln.streams.along_signals import Frame, Signal, State, replaced
+from onnxkiln.streams.along.lengths import after
+from onnxkiln.streams.along.signals import Carried, Frame, Signal, replaced
 from onnxkiln.tensor import Tensor
 from onnxkiln.tensor.core import apply
 from onnxkiln.tensor.replay import Replay
 
 
 @dataclass
-class Call(Replay):
+class BlockRun(Replay):
     """Among the `values`, a signal is unfolded, with its history before it."""
 
     steps: Size
@@ -25,9 +25,9 @@ class Call(Replay):
     """The steps of the calls before."""
     started: Size
     """Whether there was a call before."""
-    states: dict[State, Tensor]
+    states: dict[Carried, Tensor]
     """Each is replaced by its next value in the course of the call."""
-    histories: Mapping[Signal, State]
+    histories: Mapping[Signal, Carried]
 
     def guard(self, condition: Size) -> None:
         tn.require(condition, "in a stream, free axes cannot be empty or broadcast")

@@ -1,4 +1,4 @@
-"""What is known about a model's values, and the steps of a call, as the rules build them up."""
+"""What is known about a model's values, and the actions of a call, as the rules build them up."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -13,11 +13,11 @@ from onnxkiln.ir import constants
 from onnxkiln.ir.graph import Node, Value
 from onnxkiln.ir.indexing import Pad, View
 from onnxkiln.ir.kernels import ConvTranspose
-from onnxkiln.streams.along_calls import Call
-from onnxkiln.streams.along_lengths import LONG, Refusal, earliest, is_timed, largest, so_far
-from onnxkiln.streams.along_signals import Frame, Place, Signal, State, replaced
+from onnxkiln.streams.along.calls import BlockRun
+from onnxkiln.streams.along.lengths import LONG, Refusal, earliest, is_timed, so_far, upper_bound
+from onnxkiln.streams.along.signals import Carried, Frame, Place, Signal, replaced
 
-Step: TypeAlias = Callable[[Call], None]
+Action: TypeAlias = Callable[[BlockRun], None]
 
 
 @dataclass
@@ -30,8 +30,8 @@ class Plan:
     """Values of the whole signal so far, each with the error for a signal that reads it."""
     conditions: list[Size] = field(default_factory=list)
     """What the whole model asks of its length, such as to be even."""
-    states: list[State] = field(default_factory=list)
-    steps: list[tuple[str, Step]] = field(default_factory=list)
+    states: list[Carried] = field(default_factory=list)
+    actions: list[tuple[str, Action]] = field(default_factory=list)
 
     def long(self, size: Size) -> Size:
         return dims.substitute(size, {self.time: LONG.dim})
@@ -46,7 +46,7 @@ class Plan:
         """The positions that all of them have. Those that are ahead wait in their histories."""
         frame = Frame.up_to(earliest([x.frame.end for x in signals]))
         for x in signals:
-            keep(x, frame)
+            reserve_history(x, frame)
         return frame
 
     def add_signal(
@@ -61,20 +61,20 @@ class Plan:
         self.signals[value] = Signal(value, shape, place, frame, node.origin, self.operands(node), fill)
         return self.signals[value]
 
-    def add_state(self, kind: str, shape: Shape, initial: Array) -> State:
+    def add_state(self, kind: str, shape: Shape, initial: Array) -> Carried:
         if any(symbol.opaque for symbol in dims.symbols_of(*shape)):
             raise Refusal("the shape of its state depends on data")
-        self.states.append(State(kind, shape, initial))
+        self.states.append(Carried(kind, shape, initial))
         return self.states[-1]
 
     def is_late(self, signal: Signal) -> bool:
         """Whether the whole run has positions that the calls so far have not given."""
         place = signal.place
         length = so_far(signal.shape[place.axis] // (place.outer * place.inner))
-        return largest(length - signal.frame.end, self.conditions) > 0
+        return upper_bound(length - signal.frame.end, self.conditions) > 0
 
     def require_complete(self, signal: Signal, reader: str) -> None:
-        """Otherwise blame the node from which on the signal is late."""
+        """Refuse a signal that lags behind its input, naming the first node that makes it lag."""
         if not self.is_late(signal):
             return
         while source := next(filter(self.is_late, signal.sources), None):
@@ -89,10 +89,12 @@ class Plan:
         raise Refusal(reason, signal.origin)
 
 
-def keep(signal: Signal, reader: Frame, lowest: Callable[[Size], Size] = lambda start: start) -> None:
+def reserve_history(
+    signal: Signal, reader: Frame, lowest: Callable[[Size], Size] = lambda start: start
+) -> None:
     """Keep enough history for a reader whose block at `start` needs the positions from `lowest(start)`."""
     at_first = signal.frame.first - int(lowest(reader.first))
-    signal.history = max(signal.history, at_first, largest(signal.frame.end - lowest(reader.end)))
+    signal.history = max(signal.history, at_first, upper_bound(signal.frame.end - lowest(reader.end)))
 
 
 def uniform(value: Value) -> Array | None:

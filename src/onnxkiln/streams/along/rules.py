@@ -15,13 +15,11 @@ from onnxkiln.ir.fourier import Fourier
 from onnxkiln.ir.graph import Node, Region, Value
 from onnxkiln.ir.indexing import Concat, Pad, Reshape, Slice, Windows
 from onnxkiln.ir.kernels import Conv, ConvTranspose
-from onnxkiln.streams import along_recurrences as recurrences
-from onnxkiln.streams import along_stepwise as stepwise
-from onnxkiln.streams import along_windows as windows
-from onnxkiln.streams.along_calls import Call
-from onnxkiln.streams.along_lengths import LONG, SEEN, Refusal, example, is_timed
-from onnxkiln.streams.along_plan import Plan, Step
-from onnxkiln.streams.along_signals import Frame, Place, Signal
+from onnxkiln.streams.along import recurrences, stepwise, windows
+from onnxkiln.streams.along.calls import BlockRun
+from onnxkiln.streams.along.lengths import LONG, SEEN, Refusal, is_timed, sample_length
+from onnxkiln.streams.along.plan import Action, Plan
+from onnxkiln.streams.along.signals import Frame, Place, Signal
 
 
 def plan_blocks(region: Region, time: Symbol, axes: Mapping[Value, int]) -> Plan:
@@ -33,8 +31,8 @@ def plan_blocks(region: Region, time: Symbol, axes: Mapping[Value, int]) -> Plan
     rules = _Rules(plan)
     for node in nodes:
         try:
-            if step := rules.step_for(node):
-                plan.steps.append((node.origin, step))
+            if action := rules.action_for(node):
+                plan.actions.append((node.origin, action))
         except Refusal as refusal:
             refusal.node = refusal.node or node.origin
             raise
@@ -60,9 +58,9 @@ class _Rules:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self.verdicts: dict[Value | Symbol, Refusal] = {}
-        """Truths that hold for a signal if they hold for each block. They may only be checked."""
+        """Conditions on a whole signal, such as "no index is negative". Only a Check may read one."""
 
-    def step_for(self, node: Node) -> Step | None:
+    def action_for(self, node: Node) -> Action | None:
         plan, prim = self._plan, node.prim
         for inner in Region(nodes=[node]).walk():
             if not inner.prim.pure:
@@ -91,7 +89,7 @@ class _Rules:
             return step
         return self._across_steps(node)
 
-    def _across_steps(self, node: Node) -> Step:
+    def _across_steps(self, node: Node) -> Action:
         plan = self._plan
         match prim := node.prim:
             case Conv() | Windows() | Fourier():
@@ -108,7 +106,7 @@ class _Rules:
                 return recurrences.cumulate(plan, node, prim)
         raise Refusal(stepwise.ACROSS)
 
-    def _without_axis(self, node: Node, summary: Refusal | None) -> Step:
+    def _without_axis(self, node: Node, summary: Refusal | None) -> Action:
         plan = self._plan
         is_length = isinstance(node.prim, FromSizes)
         if summary is None and plan.time in node.symbols():
@@ -120,28 +118,28 @@ class _Rules:
                 raise summary
             plan.summaries.update(dict.fromkeys(node.outputs, summary))
         if summary is None or is_length:
-            return partial(Call.repeat, node=node)
+            return partial(BlockRun.repeat, node=node)
         # The last steps have the shape that they have in a long signal, which is all that the checks cover.
-        length = {plan.time: example(plan.conditions) or 0}
+        length = {plan.time: sample_length(plan.conditions) or 0}
         return lambda call: replace(call, sizes=call.sizes | length).repeat(node)
 
-    def _condition(self, node: Node, prim: Check | Guard) -> Step | None:
+    def _condition(self, node: Node, prim: Check | Guard) -> Action | None:
         """A condition on the length is one on the whole signal. No block has to meet it."""
         plan, condition = self._plan, self._plan.long(prim.condition)
         others = dims.symbols_of(condition) - {LONG}
         on_length = dims.substitute(condition, {LONG: SEEN.dim, **dict.fromkeys(others, 1)})
         if plan.time in dims.symbols_of(prim.condition) and on_length != 1:
-            if not others or example([*plan.conditions, on_length]) is not None:
+            if not others or sample_length([*plan.conditions, on_length]) is not None:
                 plan.conditions.append(on_length)
-            if example(plan.conditions) is None:
+            if sample_length(plan.conditions) is None:
                 raise Refusal("it fits only signals of a limited length")
         if condition == 1 or (not others and is_timed(condition)):
             return None
-        length = {plan.time: example(plan.conditions) or 0}
+        length = {plan.time: sample_length(plan.conditions) or 0}
         check = Node(prim.with_sizes(lambda size: dims.substitute(size, length)), (), (), node.origin)
-        return partial(Call.repeat, node=check)
+        return partial(BlockRun.repeat, node=check)
 
-    def _verdict(self, node: Node) -> Step | None:
+    def _verdict(self, node: Node) -> Action | None:
         """For the nodes from a condition on every element to the check of it."""
         plan, prim = self._plan, node.prim
         x = plan.signals.get(node.inputs[0]) if node.inputs else None
@@ -153,7 +151,7 @@ class _Rules:
             self.verdicts[node.outputs[0]] = Refusal(stepwise.ACROSS, node.origin)
             frame = plan.common_frame([x])
 
-            def step(call: Call) -> None:
+            def step(call: BlockRun) -> None:
                 block = call.read(x, *call.span(frame), np.array(True) if frame.first < 0 else None)
                 call.values[node.outputs[0]] = call.compute(prim, [block])
 
@@ -166,7 +164,7 @@ class _Rules:
         if not is_check and not (isinstance(prim, Reshape | Cast | Read) and node.inputs[0] in self.verdicts):
             raise refusal
         self.verdicts.update(dict.fromkeys((*node.outputs, *prim.defines), refusal))
-        return partial(Call.repeat, node=node)
+        return partial(BlockRun.repeat, node=node)
 
 
 def _is_loop_over(plan: Plan, node: Node) -> bool:

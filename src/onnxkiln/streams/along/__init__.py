@@ -2,7 +2,7 @@
 
 The model is traced once, with a symbol for the signals' length. A rule for each primitive says which
 positions a call can compute, and how much history that takes. The new graph is one node, which runs the
-rules' steps.
+rules' actions.
 """
 
 from collections.abc import Mapping, Sequence
@@ -21,12 +21,12 @@ from onnxkiln.frontend.graph import Graph, Node
 from onnxkiln.ir.graph import Region, Value
 from onnxkiln.ir.indexing import Broadcast
 from onnxkiln.ops.registry import Operator
-from onnxkiln.streams.along_calls import Call
-from onnxkiln.streams.along_inputs import checked_axes, unused, with_free_length
-from onnxkiln.streams.along_lengths import Refusal
-from onnxkiln.streams.along_plan import Plan
-from onnxkiln.streams.along_rules import plan_blocks
-from onnxkiln.streams.along_signals import Frame, Signal, State
+from onnxkiln.streams.along.calls import BlockRun
+from onnxkiln.streams.along.inputs import checked_axes, unused, with_free_length
+from onnxkiln.streams.along.lengths import Refusal
+from onnxkiln.streams.along.plan import Plan
+from onnxkiln.streams.along.rules import plan_blocks
+from onnxkiln.streams.along.signals import Carried, Frame, Signal
 from onnxkiln.tensor import Tensor
 from onnxkiln.tensor.core import apply
 from onnxkiln.tensor.trace import Trace, current
@@ -122,7 +122,7 @@ class _Program:
         self.facts = [(y.dtype, _declared(y.shape)) for y in results]
         self._counts = any(not node.symbols().isdisjoint([seen, started]) for node in trial.nodes)
         if self._counts:
-            self.states.append(State(_POSITION, (1,), np.zeros((), INT64)))
+            self.states.append(Carried(_POSITION, (1,), np.zeros((), INT64)))
 
     def _output_frame(self, signal: Signal, name: str) -> Frame:
         if signal.place.outer != 1:
@@ -130,7 +130,7 @@ class _Program:
         self._plan.require_complete(signal, f"the output '{name}'")
         return self._plan.common_frame([signal])
 
-    def _history(self, signal: Signal) -> State:
+    def _history(self, signal: Signal) -> Carried:
         try:
             shape = signal.place.unfolded(signal.shape, signal.history)
             return self._plan.add_state("history", shape, signal.padding)
@@ -164,7 +164,7 @@ class _Program:
         plan, sizes = self._plan, self._sizes(inputs)
         steps = sizes[plan.time]
         sizes[plan.time] = seen + steps
-        call = Call(steps, seen, started, {}, self._histories, sizes=sizes, weights=self._weights)
+        call = BlockRun(steps, seen, started, {}, self._histories, sizes=sizes, weights=self._weights)
         for state, x in zip(plan.states, inputs[len(self._params) :]):
             call.states[state] = _stretched(x, call.shape(state.shape))
         for param, x in zip(self._params, inputs):
@@ -173,15 +173,15 @@ class _Program:
             else:
                 call.values[param] = x
         tracer = current() or Trace()
-        for tracer.origin, step in plan.steps:
+        for tracer.origin, action in plan.actions:
             try:
-                step(call)
+                action(call)
             except OnnxkilnError as error:
                 error.node = error.node or tracer.origin
                 raise
         return [*(self._output(call, y) for y in self._results), *(call.states[s] for s in plan.states)]
 
-    def _output(self, call: Call, value: Value) -> Tensor:
+    def _output(self, call: BlockRun, value: Value) -> Tensor:
         if (frame := self._frames.get(value)) is None:
             return call.get(value)
         start, count = call.span(frame)

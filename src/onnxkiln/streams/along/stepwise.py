@@ -16,10 +16,10 @@ from onnxkiln.ir.kernels import Conv, ConvTranspose, MatMul
 from onnxkiln.ir.ordering import Argsort
 from onnxkiln.ir.overlap import OverlapAdd
 from onnxkiln.ir.trees import Trees
-from onnxkiln.streams.along_calls import Call, reshaped
-from onnxkiln.streams.along_lengths import Refusal, is_timed, so_far
-from onnxkiln.streams.along_plan import Plan, Step, keep
-from onnxkiln.streams.along_signals import Frame, Place, Signal, replaced
+from onnxkiln.streams.along.calls import BlockRun, reshaped
+from onnxkiln.streams.along.lengths import Refusal, is_timed, so_far
+from onnxkiln.streams.along.plan import Action, Plan, reserve_history
+from onnxkiln.streams.along.signals import Frame, Place, Signal, replaced
 
 ACROSS = "it works across the whole axis"
 
@@ -71,7 +71,7 @@ def _own_positions(plan: Plan, node: Node) -> Signal | None:
     return index if plan.long(maker.prim.length) == index.shape[index.place.axis] else None
 
 
-def stepwise(plan: Plan, node: Node) -> Step | None:
+def stepwise(plan: Plan, node: Node) -> Action | None:
     """None if the primitive reads other steps than the one that it computes."""
     places = set()
     for position, value in enumerate(node.inputs):
@@ -90,7 +90,7 @@ def stepwise(plan: Plan, node: Node) -> Step | None:
     blank = np.zeros((), np.int64) if isinstance(prim, Bound) and result.frame.first < 0 else None
     index = _own_positions(plan, node)
 
-    def step(call: Call) -> None:
+    def step(call: BlockRun) -> None:
         start, count = call.span(result.frame)
         blocks = {x.value: call.read(x, start, count, blank) for x in operands}
         if index is not None:
@@ -110,7 +110,7 @@ def require_untimed(plan: Plan, node: Node, *but: str) -> None:
             raise Refusal("it depends on the length of the whole axis")
 
 
-def source(plan: Plan, node: Node) -> Step:
+def source(plan: Plan, node: Node) -> Action:
     """A signal that is made from no other: the steps' numbers, or one value for all steps."""
     shape = plan.shape(node.outputs[0])
     if not isinstance(node.prim, Iota | Broadcast):
@@ -118,7 +118,7 @@ def source(plan: Plan, node: Node) -> Step:
     axis = next(axis for axis, length in enumerate(shape) if is_timed(length))
     result = plan.add_signal(node, Place(axis), Frame.up_to(so_far(shape[axis])))
 
-    def step(call: Call) -> None:
+    def step(call: BlockRun) -> None:
         start, count = call.span(result.frame)
         if isinstance(node.prim, Iota):
             block = tn.iota(count) + start
@@ -129,7 +129,7 @@ def source(plan: Plan, node: Node) -> Step:
     return step
 
 
-def reshape(plan: Plan, node: Node) -> Step:
+def reshape(plan: Plan, node: Node) -> Action:
     """Each `down` steps of the operand become `up` steps of the result."""
     (x,), new = plan.operands(node), plan.shape(node.outputs[0])
     axis = next((axis for axis, length in enumerate(new) if is_timed(length)), None)
@@ -146,9 +146,9 @@ def reshape(plan: Plan, node: Node) -> Step:
         result = plan.add_signal(node, place, x.frame, x.fill)
     else:
         result = plan.add_signal(node, place, Frame.up_to(x.frame.end // down * up))
-        keep(x, result.frame, lambda start: start // up * down)
+        reserve_history(x, result.frame, lambda start: start // up * down)
 
-    def step(call: Call) -> None:
+    def step(call: BlockRun) -> None:
         start, count = call.span(result.frame)
         groups = count // up
         block = call.read(x, start // up * down, groups * down)

@@ -11,15 +11,15 @@ from onnxkiln.ir.control import Check, Guard, Loop
 from onnxkiln.ir.elementwise import Cumulate
 from onnxkiln.ir.graph import Node, Value
 from onnxkiln.ir.indexing import Slice
-from onnxkiln.streams.along_calls import Call, joined, part
-from onnxkiln.streams.along_lengths import Refusal, earliest, is_timed, so_far
-from onnxkiln.streams.along_plan import Plan, Step, keep, uniform
-from onnxkiln.streams.along_signals import Frame, Place, replaced
-from onnxkiln.streams.along_windows import only_signal
+from onnxkiln.streams.along.calls import BlockRun, joined, part
+from onnxkiln.streams.along.lengths import Refusal, earliest, is_timed, so_far
+from onnxkiln.streams.along.plan import Action, Plan, reserve_history, uniform
+from onnxkiln.streams.along.signals import Frame, Place, replaced
+from onnxkiln.streams.along.windows import only_signal
 from onnxkiln.tensor import Tensor
 
 
-def cumulate(plan: Plan, node: Node, prim: Cumulate) -> Step:
+def cumulate(plan: Plan, node: Node, prim: Cumulate) -> Action:
     """The total is carried in float64, as it is within a whole run."""
     x = only_signal(plan, node)
     axis, dtype = prim.axis, x.value.dtype
@@ -28,7 +28,7 @@ def cumulate(plan: Plan, node: Node, prim: Cumulate) -> Step:
     total = plan.add_state("total", replaced(x.shape, axis, 1), neutral.astype(wide))
     result = plan.add_signal(node, x.place, plan.common_frame([x]))
 
-    def step(call: Call) -> None:
+    def step(call: BlockRun) -> None:
         start, count = call.span(result.frame)
         block = call.read(x, start, count, neutral if result.frame.first < 0 else None)
         totals = tn.cumulate(prim.op, joined(call.states[total], tn.cast(block, wide), axis), axis)
@@ -38,7 +38,7 @@ def cumulate(plan: Plan, node: Node, prim: Cumulate) -> Step:
     return step
 
 
-def loop(plan: Plan, node: Node, prim: Loop) -> Step:
+def loop(plan: Plan, node: Node, prim: Loop) -> Action:
     """A loop with an iteration for each step, which reads only that step of any signal."""
     (body,), firsts = node.regions, node.inputs[1:]
     limit = 0 if prim.limit is None else plan.long(prim.limit)
@@ -56,7 +56,7 @@ def loop(plan: Plan, node: Node, prim: Loop) -> Step:
 
     frame = Frame.up_to(earliest([*(x.frame.end for x in reads.values()), so_far(limit)]))
     for x in reads.values():
-        keep(x, frame)
+        reserve_history(x, frame)
     starts = [_constant_start(x) for x in firsts]
     states = [
         plan.add_state("state", plan.shape(x), np.zeros((), x.dtype) if start is None else start)
@@ -68,7 +68,7 @@ def loop(plan: Plan, node: Node, prim: Loop) -> Step:
         for x in reads.values():
             plan.require_complete(x, f"the last state of {node.origin}")
 
-    def step(call: Call) -> None:
+    def step(call: BlockRun) -> None:
         start, count = call.span(frame)
         skipped = dims.clamp(-start, 0, count) if frame.first < 0 else 0
         trips = dims.maximum(count - skipped, 0)
