@@ -24,6 +24,8 @@ class Target:
     """The left operand's type, if an instruction adds four products of bytes with no risk of saturating."""
     byte_pairs: bool = True
     """Otherwise, whether bytes are still the faster left operand for weights with which no pair saturates."""
+    unrolls: bool = True
+    """Whether a microkernel gains from taking several steps of the depth in one iteration."""
     is_microcontroller: bool = False
     """Whether it has one core, no vector registers and little memory. Loops are then scalar and not divided,
     and a vector, where products and routines have one, is so many scalar registers."""
@@ -61,9 +63,10 @@ BASELINE = Target(16, 16, 2, 1 << 19)
 AVX2_VNNI = replace(AVX2, byte_sums=UINT8)
 AVX512_VNNI = replace(AVX512, byte_sums=UINT8)
 NEON_DOT = replace(NEON, byte_sums=INT8)
-WASM = replace(BASELINE, byte_pairs=False)
-"""Its one exact dot product is of int16s."""
-CORTEX_M = Target(16, 8, 1, 8 << 10, INT8, is_microcontroller=True)
+WASM = replace(BASELINE, registers=14, byte_pairs=False, unrolls=False)
+"""Its one exact dot product is of int16s. On x86, V8 keeps registers for itself, and it puts all of an
+iteration's loads first, so unrolling spills."""
+CORTEX_M = Target(16, 8, 1, 8 << 10, INT8, unrolls=False, is_microcontroller=True)
 """It has no second-level cache, but tiles and slices of that size keep its working memory small."""
 
 

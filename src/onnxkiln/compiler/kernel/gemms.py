@@ -105,7 +105,7 @@ def _macrokernel(gemm: Gemm, block_panels: int, target: Target) -> Macrokernel:
     in_blocks = is_plain and is_long_sum(result, dims.bounds(gemm.depth)[1])
 
     def microkernel(height: int, panels: int = 1, *, prefetches: bool = False) -> Microkernel:
-        unroll = 1 if target.is_microcontroller else run or (4 if height * vectors >= 8 else 2)
+        unroll = (run or (4 if height * vectors >= 8 else 2)) if target.unrolls else 1
         shared = (operand, gemm.b.buffer.dtype, gemm.format, result, lanes, vectors, len(outer), run, strided)
         return Microkernel(*shared, in_blocks, height, panels, unroll, prefetches)
 
