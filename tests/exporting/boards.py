@@ -1,5 +1,6 @@
 """Exports for Cortex-M are linked into a bare firmware, and run on QEMU's boards."""
 
+import re
 import struct
 from dataclasses import dataclass
 from functools import cache
@@ -46,6 +47,7 @@ class Run:
     stack: int
     workspace: int
     context: int
+    declared_stack: int
 
     @property
     def ram(self):
@@ -74,7 +76,14 @@ def run_on_board(proto, feeds, target, folder):
     with (folder / "out").open("rb") as file:
         ticks, calibration, *sizes = struct.unpack("<5I", file.read(20))
         outputs = [np.frombuffer(file.read(y.nbytes), y.dtype).reshape(y.shape) for y in like]
-    return Run(outputs, ticks * CALIBRATION // calibration, _loaded_bytes(folder / "firmware"), *sizes)
+    declared = re.search(r"#define net_STACK_SIZE (\d+)", (folder / "net.h").read_text())
+    return Run(
+        outputs,
+        ticks * CALIBRATION // calibration,
+        _loaded_bytes(folder / "firmware"),
+        *sizes,
+        int(declared[1]),
+    )
 
 
 def _loaded_bytes(path):

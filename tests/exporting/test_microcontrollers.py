@@ -1,12 +1,14 @@
 """Exports for Cortex-M: on QEMU's boards, and with sanitizers on this machine."""
 
+import re
+
 import numpy as np
 import pytest
 from exporting.boards import keyword_spotter, run_on_board
 from exporting.building import SANITIZED, build, dense, run
 from onnxruntime_tools import dynamic
 from small_networks import convolutional
-from support import assert_same, by_onnxruntime, by_reference, model, node
+from support import assert_same, by_onnxruntime, by_reference, model, node, normal
 
 import onnxkiln
 from onnxkiln.errors import InputError
@@ -136,6 +138,26 @@ def test_the_keyword_spotter_keeps_to_its_budgets(core, instructions, tmp_path):
     assert 2_000_000 < done.instructions < instructions
     assert done.flash < 42_000
     assert done.ram < 10_500
+    assert done.stack <= done.declared_stack < 1.6 * done.stack
+
+
+def test_the_stack_s_bound_covers_the_sort_s_second_round(tmp_path):
+    feeds = {"x": np.append(np.arange(99)[::-1] * 3 % 100, 2**62)}
+    proto = model([node("TopK", "x k", "y places")], feeds, "y places", {"k": np.int64([100])})
+    done = run_on_board(proto, feeds, "cortex-m4", tmp_path)
+    assert_same(done.outputs, by_onnxruntime(proto, feeds))
+    assert done.stack <= done.declared_stack
+
+
+def test_a_library_with_state_has_its_sizes_and_needs_no_heap(tmp_path):
+    nodes, constants = [node("Conv", "x w", pads=[2, 0])], {"w": normal(3, 2, 3)}
+    proto = model(nodes, {"x": normal(1, 2, 9)}, constants=constants, shapes={"x": [1, 2, "time"]})
+    onnxkiln.export(
+        proto, tmp_path, name="net", along={"x": 2}, block=4, target="cortex-m33", library="static"
+    )
+    sizes = dict(re.findall(r"#define net_(\w+)_SIZE (\d+)", (tmp_path / "net.h").read_text()))
+    assert all(int(sizes[kind]) > 0 for kind in ("WORKSPACE", "STATE", "STACK"))
+    assert not re.search(rb"malloc|printf", (tmp_path / "libnet.a").read_bytes())
 
 
 def test_other_products_use_the_usual_kernels(tmp_path):
@@ -143,13 +165,15 @@ def test_other_products_use_the_usual_kernels(tmp_path):
     network = dynamic(convolutional(), "QUInt8")
     done = run_on_board(network.proto, network.feeds(9), "cortex-m4", tmp_path)
     assert_same(done.outputs, by_onnxruntime(network.proto, network.feeds(9)), atol=5e-3)
-    assert done.stack < 2048
+    assert done.stack <= done.declared_stack < 2048
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"target": "arm-none-eabihf:cortex-m3"}, "no floating-point unit"),
+        ({"target": "cortex-m4", "threads": 2}, "a microcontroller has no threads"),
+        ({"target": "cortex-m4", "library": "shared"}, "no shared libraries"),
         ({"target": "arm-none-eabi"}, "a core such as cortex-m4"),
         ({"target": "arm-linux-gnueabihf:cortex-m4"}, "a core such as cortex-m4"),
     ],

@@ -51,9 +51,10 @@ class Choices:
             )
         if self.threads > 1 and self.name in ("pthread", "sched", "stdatomic"):
             raise InputError(f"{self.name}.h would hide a header that threads need; choose another name")
-        if self.platform.system == "wasi" and (self.threads > 1 or self.library == "shared"):
+        bare = {"wasi": "WASI", "none": "a microcontroller"}.get(self.platform.system)
+        if bare and (self.threads > 1 or self.library == "shared"):
             raise InputError(
-                "WASI has no threads and no shared libraries; ask for one thread and a static one"
+                f"{bare} has no threads and no shared libraries; ask for one thread and a static one"
             )
 
     def _check_state(self) -> None:

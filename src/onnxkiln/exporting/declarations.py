@@ -60,3 +60,10 @@ def state(name: str, programs: Programs) -> str:
         return ""
     meaning = "The bytes that context->state needs, if it is set."
     return f"\n/* {meaning} */\n#define {name}_STATE_SIZE {nbytes}\n"
+
+
+def stack(name: str, nbytes: int | None) -> str:
+    if nbytes is None:
+        return ""
+    meaning = "The most stack that a call takes in the library that onnxkiln builds. Other builds differ."
+    return f"\n/* {meaning} */\n#define {name}_STACK_SIZE {nbytes}\n"

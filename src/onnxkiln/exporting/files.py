@@ -7,7 +7,7 @@ from onnxkiln.compiler.buffers import Buffer
 from onnxkiln.compiler.c.module import Module
 from onnxkiln.compiler.c.writer import c_type, runtime_file, string
 from onnxkiln.errors import UnsupportedError
-from onnxkiln.exporting import declarations, single_header, state_tables
+from onnxkiln.exporting import declarations, single_header, stack, state_tables
 from onnxkiln.exporting.choices import Choices
 from onnxkiln.exporting.filling import filled, mark_of, rows_of
 from onnxkiln.exporting.programs import ExportedPort, Programs
@@ -30,6 +30,11 @@ def render(choices: Choices, programs: Programs) -> dict[str, bytes]:
     mark = mark_of(code + state + str(weights.offsets), weights.known)
     header = _header(choices, programs, weights, mark)
     source, wrapper = _source(name, programs, weights, module, code, state, mark), _wrapper(name, programs)
+    if programs.target.is_microcontroller:
+        nbytes = stack.stack_bytes(
+            choices, programs, {f"{name}.h": header.encode(), f"{name}.c": source.encode()}
+        )
+        header = _header(choices, programs, weights, mark, nbytes)
     texts = {f"{name}.h": header, f"{name}.c": source, f"{name}.hpp": wrapper}
     if choices.single_header:
         texts = {f"{name}.h": single_header.joined(name, module, header, source, wrapper)}
@@ -38,7 +43,9 @@ def render(choices: Choices, programs: Programs) -> dict[str, bytes]:
     return files | ({} if main is None else {f"{name}_main.c": main.encode()})
 
 
-def _header(choices: Choices, programs: Programs, weights: Weights, mark: str) -> str:
+def _header(
+    choices: Choices, programs: Programs, weights: Weights, mark: str, stack_bytes: int | None = None
+) -> str:
     return filled(
         "model.h",
         code=mark,
@@ -54,6 +61,7 @@ def _header(choices: Choices, programs: Programs, weights: Weights, mark: str) -
         state_size=declarations.state(choices.name, programs),
         state_functions=filled("state.h", name=choices.name) if programs.state else "",
         workspace=declarations.workspace(choices.name, programs, choices.threads),
+        stack=declarations.stack(choices.name, stack_bytes),
         lookups=filled("strings.h", name=choices.name, count=len(programs.strings))
         if programs.has_text
         else "",

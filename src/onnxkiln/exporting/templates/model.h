@@ -28,7 +28,7 @@ $arguments
 
 /* The threads that one run uses. With more than 1, build and link with -pthread. */
 #define ${name}_THREADS $threads
-$workspace$state_size
+$workspace$state_size$stack
 #ifdef __cplusplus
 extern "C" {
 #endif
