@@ -40,24 +40,28 @@ class Built:
         self._weights = aligned_bytes(stored.size)
         self._weights[:] = stored
 
-    def __call__(self, arrays: list[Array]) -> list[Array]:
+    def __call__(self, calls: list[list[Array]]) -> list[list[Array]]:
+        """Each call's outputs. The calls share one new context, and so its state."""
+        self._call("init", ctypes.c_void_p(self._weights.ctypes.data), ctypes.c_size_t(self._weights.size))
+        try:
+            return list(map(self._run, calls))
+        finally:
+            self._function("release", None)(ctypes.byref(self._context))
+
+    def _run(self, arrays: list[Array]) -> list[Array]:
         arrays = [self._indices(x) if x.dtype == STRING else x for x in arrays]
         ports = self._programs.outputs
         inputs = (_Tensor * len(arrays))(*(_Tensor(x.ctypes.data, x.shape) for x in arrays))
         outputs = (_Tensor * len(ports))()
-        self._call("init", ctypes.c_void_p(self._weights.ctypes.data), ctypes.c_size_t(self._weights.size))
-        try:
-            self._call("plan", inputs, outputs, None)
-            buffers = [
-                np.empty(np.maximum(y.shape[: len(p.shape)], 0).astype(int), p.type)
-                for y, p in zip(outputs, ports)
-            ]
-            for y, buffer in zip(outputs, buffers):
-                y.data = buffer.ctypes.data
-            self._call("run", inputs, outputs)
-            return [self._copied(y, port) for y, port in zip(outputs, ports)]
-        finally:
-            self._function("release", None)(ctypes.byref(self._context))
+        self._call("plan", inputs, outputs, None)
+        buffers = [
+            np.empty(np.maximum(y.shape[: len(p.shape)], 0).astype(int), p.type)
+            for y, p in zip(outputs, ports)
+        ]
+        for y, buffer in zip(outputs, buffers):
+            y.data = buffer.ctypes.data
+        self._call("run", inputs, outputs)
+        return [self._copied(y, port) for y, port in zip(outputs, ports)]
 
     def _function(self, name: str, returns: Any) -> Any:
         function = self._library[f"{self._name}_{name}"]

@@ -1,6 +1,5 @@
 """Compare an export with the NumPy engine."""
 
-import ctypes
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -30,26 +29,6 @@ Engine: TypeAlias = Callable[[Calls], Calls]
 """From each call's inputs to its outputs. The first call starts from the first state."""
 
 
-class _Continuing(Built):
-    """Its context is initialised before the first call, and released after the last."""
-
-    _skipped: tuple[str, ...] = ()
-
-    def in_turn(self, calls: Calls) -> Calls:
-        results = []
-        self._skipped = ("release",)
-        try:
-            for inputs in calls:
-                results.append(self(inputs))
-                self._skipped = ("init", "release")
-        finally:
-            super()._function("release", None)(ctypes.byref(self._context))
-        return results
-
-    def _function(self, name: str, returns: Any) -> Any:
-        return (lambda *_: 0) if name in self._skipped else super()._function(name, returns)
-
-
 @dataclass(frozen=True)
 class Check:
     given: Mapping[str, Any]
@@ -67,7 +46,7 @@ class Check:
 
     def run(self, graph: Graph, programs: Programs, name: str, files: Mapping[str, bytes]) -> None:
         """Build the C for this machine, and compare that."""
-        self.compare(graph, programs, lambda calls: _Continuing(name, files, programs).in_turn(calls))
+        self.compare(graph, programs, lambda calls: Built(name, files, programs)(calls))
 
     def compare(self, graph: Graph, programs: Programs, export: Engine) -> None:
         """There is one call, or several if the export has state."""
