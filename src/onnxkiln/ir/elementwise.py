@@ -26,7 +26,8 @@ class Map(Prim):
         return BOOL if scalars.SCALARS[self.op].predicate else inputs[-1].dtype, self.shape
 
     def compute(self, *inputs: Array) -> Array:
-        function, columns = scalars.SCALARS[self.op].compute, int(self.shape[-1]) if self.shape else 0
+        function = scalars.SCALARS[self.op].compute
+        columns = max((x.shape[-1] for x in inputs if x.ndim), default=0)
         repeats = any(x.shape[-1:] == (1,) and x.size > _ROWS_WORTH_A_LOOP for x in inputs)
         if repeats and 1 < columns <= _FEW_COLUMNS:  # NumPy would start a loop for each short row
             arrays = np.broadcast_arrays(*inputs)

@@ -125,7 +125,7 @@ def large_windows_by_axis(match: Match[Reduce], windows: Tensor) -> Tensor | Non
 
 RULES = (
     *quantized.RULES,
-    narrow.gather_before_expanding,
+    embeddings.gather_before_expanding,
     scale_out_subnormals,
     *depthwise.RULES,
     narrow.scale_after_the_product,
