@@ -118,6 +118,8 @@ class Microkernel:
     """Whether a call takes one chunk of the depth, and adds to the sums of those before it."""
     keeps: bool = False
     """Whether it leaves the chunk's weights in float32, for the microkernels that follow."""
+    chains: int = 1
+    """For a product of one row: the partial sums that the terms are dealt to, so that no step waits."""
 
     @property
     def expands(self) -> bool:

@@ -15,6 +15,7 @@ def microkernel_name(micro: Microkernel) -> str:
     parts.append(f"depth{micro.outer_loops + 1}")
     traits = {f"run{micro.run}": micro.run, "strided": micro.strided, "prefetching": micro.prefetches}
     traits |= {"long": micro.in_blocks, "chunk": micro.in_chunks, "keeping": micro.keeps}
+    traits[f"chains{micro.chains}"] = micro.chains > 1
     return "_".join([*parts, *(trait for trait, holds in traits.items() if holds)])
 
 
@@ -53,12 +54,14 @@ class MicrokernelPrinter:
             step = micro.step_weights * micro.weight.itemsize // self._prefetches_in_a_step
             out.line(f"const int64_t pace = ({step} + count - 1) / count;")
         with out.braces(f"for (; count > 0; count--, a += {micro.rows}, sums += {micro.rows} * pitch)"):
-            for r in range(micro.rows):
+            for r in range(micro.rows * micro.chains):
                 out.line(f"kiln_{self._vector} {', '.join(f'c{r}_{c} = {{0}}' for c in self._columns)};")
             out.line(f"const {operand} {', '.join(f'*a{r} = a[{r}]' for r in range(micro.rows))};")
             if micro.in_blocks:
                 out.line(f"int64_t room = {LONGEST_PLAIN_SUM}, blocks = 0;")
             self._sum(0, "0", "b")
+            for r in range(micro.chains - 1, 0, -1):
+                out.line(", ".join(f"c{r & r - 1}_{c} += c{r}_{c}" for c in self._columns) + ";")
             if micro.in_blocks or micro.in_chunks:
                 with out.braces("if (blocks)" if micro.in_blocks else "if (d->adds)"):
                     for total, place in self._totals():
@@ -113,12 +116,26 @@ class MicrokernelPrinter:
         micro = self._micro
         a_step = f"d->loop[{micro.outer_loops}].a" if micro.strided else micro.step_terms
         self._out.line(f"KILN_UNROLL({micro.unroll})")
+        if micro.chains > 1:
+            self._innermost_in_chains(count, a_step)
+            return
         with self._out.braces(
             f"for (int64_t k = {count}; k > 0; k--, at += {a_step}, w += {micro.step_weights})"
         ):
             self._multiply(
                 [self._load(self._weights(c, micro.lanes * micro.step_terms)) for c in self._columns]
             )
+
+    def _innermost_in_chains(self, count: int | str, a_step: int | str) -> None:
+        """Each chain has the registers that a further row would."""
+        micro, out, vector = self._micro, self._out, self._vector
+        with out.braces(f"for (int64_t k = {count}; k > 0; k -= {micro.chains})"):
+            for r in range(micro.chains):
+                out.line(f"const kiln_{vector} x{r} = kiln_splat_{vector}(a0[at]);")
+                for c in self._columns:
+                    weights = self._load(self._weights(c, micro.lanes))
+                    out.line(f"c{r}_{c} = kiln_fma_{vector}(x{r}, {weights}, c{r}_{c});")
+                out.line(f"at += {a_step}, w += {micro.step_weights};")
 
     def _weights(self, column: int, vector: int, start: int = 0) -> str:
         """The address for one vector of columns, in a part of the step where each takes so many elements."""

@@ -21,6 +21,8 @@ _SPARE_ROWS = 11
 _BLOCK_VECTORS = 8
 _FEW_COLUMNS = 1024
 _LONGEST_UNROLLED = 9
+_BUSY_SUMS = 8
+"""Two FMAs start in each cycle, and take four."""
 _CHUNK_BYTES = 16 << 10
 """For expanded weights, which should stay in the first-level cache."""
 _SMALL_BLOCK_ROWS, _SMALL_CHUNK_BYTES = 16, 512
@@ -123,7 +125,17 @@ def _macrokernel(gemm: Gemm, block_panels: int, target: Target) -> Macrokernel:
     heights = (4, 2, 1) if isinstance(left, dims.Dim) else (left,)
     rest = tuple(microkernel(n) for n in heights if 0 < n < tallest and n <= most)
     macro = Macrokernel(tuple(wide), tall, rest)
+    if is_plain and operand == result and rows == 1 and not (run or in_blocks or target.is_microcontroller):
+        return _in_chains(macro, inner.count)
     return _in_chunks(macro, gemm, target) if _expands(gemm) else macro
+
+
+def _in_chains(macro: Macrokernel, count: Size) -> Macrokernel:
+    """One narrow row has too few sums to hide an FMA's latency. All its microkernels split them alike."""
+    widest = max(micro.panels * micro.vectors for micro in macro.microkernels)
+    chains = next((n for n in (4, 2) if n * widest <= _BUSY_SUMS and count % n == 0), 1)
+    wide, rest = (tuple(replace(micro, chains=chains) for micro in side) for side in (macro.wide, macro.rest))
+    return replace(macro, wide=wide, rest=rest)
 
 
 def _in_chunks(macro: Macrokernel, gemm: Gemm, target: Target) -> Macrokernel:
