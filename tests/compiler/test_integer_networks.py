@@ -99,3 +99,13 @@ def test_quantize_rounds_ties_to_even_and_saturates(dtype):
     proto = model([node("QuantizeLinear", "x s z")], {"x": x}, constants={"s": np.float32(1), "z": dtype(7)})
     wanted = np.clip(np.rint(np.nan_to_num(x, nan=-np.inf)) + 7, limits.min, limits.max)
     check(proto, {"x": x}, [wanted.astype(dtype)])
+
+
+def test_an_activation_by_table_with_a_dynamic_last_axis():
+    nodes = [
+        node("DequantizeLinear", "x scale", "f"),
+        node("Tanh", "f", "t"),
+        node("QuantizeLinear", "t scale"),
+    ]
+    feeds = {"x": np.arange(256, dtype=np.uint8).reshape(2, 128)}
+    check(model(nodes, feeds, constants={"scale": np.float32(0.02)}, shapes={"x": [2, "n"]}), feeds)

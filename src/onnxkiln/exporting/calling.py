@@ -60,6 +60,7 @@ class Built:
         ]
         for y, buffer in zip(outputs, buffers):
             y.data = buffer.ctypes.data
+            ctypes.memset(y.data, 0x7F, buffer.nbytes)  # freed memory may still hold the right results
         self._call("run", inputs, outputs)
         return [self._copied(y, port) for y, port in zip(outputs, ports)]
 

@@ -47,7 +47,7 @@ def self_contained(source: Source) -> onnx.ModelProto:
 
 
 def declared(port: Port) -> onnx.ValueInfoProto:
-    """For a tensor."""
+    """A tensor's entry for a graph's inputs or outputs."""
     code = proto_of(port.type).tensor_type.elem_type
     return onnx.helper.make_tensor_value_info(port.name, code, port.shape)
 

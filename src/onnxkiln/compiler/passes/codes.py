@@ -26,7 +26,7 @@ def producer(x: Tensor | Value) -> Node | None:
 
 
 def operands(x: Tensor, kind: type[Prim], op: str | None = None) -> list[Tensor]:
-    """Those of the primitive that made `x`. None, if that is not of this kind."""
+    """Those of the primitive that made `x`. There are none if it is of another kind."""
     node = producer(x)
     if node is None or not isinstance(node.prim, kind) or getattr(node.prim, "op", None) != op:
         return []

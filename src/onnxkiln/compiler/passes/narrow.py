@@ -1,6 +1,5 @@
 """Weights that stay narrower than the float32 that they are used in."""
 
-
 import numpy as np
 
 from onnxkiln import tensor as tn

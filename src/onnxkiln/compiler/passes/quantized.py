@@ -174,7 +174,7 @@ def _comes_from_integers(x: Tensor, reach: int) -> bool:
 
 
 def _divided(x: Tensor, divisor: Tensor) -> Tensor:
-    """By a positive number."""
+    """`x / divisor`, folded into the constants that `x` is made with. The divisor is positive."""
     node = x.value.node
     op = node.prim.op if node is not None and isinstance(node.prim, Map) else None
     match op, operands(x, Map, op):

@@ -8,7 +8,7 @@ from onnxkiln import dims
 from onnxkiln import tensor as tn
 from onnxkiln.base import dtypes
 from onnxkiln.base.dtypes import FLOAT32, INT64
-from onnxkiln.compiler.passes import decoding, depthwise, layers, narrow, quantized, unpacked
+from onnxkiln.compiler.passes import decoding, depthwise, embeddings, layers, narrow, quantized, unpacked
 from onnxkiln.compiler.passes.patterns import Constant, Match, Op, apply_rules, rule
 from onnxkiln.compiler.passes.subnormals import scale_out_subnormals
 from onnxkiln.compiler.target import Target
