@@ -2,13 +2,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench bench-operators fuzz
+.PHONY: demo test test-windows clients lint bench bench-operators fuzz
 
 demo: .venv/.package
 	$(BIN)/python examples/demo.py
 
 test: .venv/.dev
 	$(BIN)/pytest -n auto
+
+# It needs wine and micromamba, and 1.4 GB in build/wine.
+test-windows: .venv/.dev
+	$(BIN)/python scripts/wine.py
+
+# optimum needs an older transformers than the other tests do, so Hugging Face's clients get a folder of their own.
+clients: .venv/.dev
+	$(BIN)/pip install --quiet --disable-pip-version-check torch==2.13.0 "transformers>=5" requests
+	rm -rf .venv/clients
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --no-compile --target .venv/clients \
+		fastembed==0.10.0 loguru mmh3 py-rust-stemmers optimum==2.1.0 optimum-onnx==0.1.0 \
+		sentence-transformers==5.7.0 transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -33,6 +45,10 @@ bench: .venv/.bench
 	$(BIN)/python benchmarks/trees.py --loading
 	$(BIN)/python benchmarks/scoring.py
 	$(BIN)/python benchmarks/exported.py
+	$(BIN)/python benchmarks/streaming.py
+	$(BIN)/python benchmarks/wheels.py
+	$(BIN)/python benchmarks/browser.py
+	$(BIN)/python benchmarks/microcontrollers.py
 
 bench-operators: .venv/.bench
 	$(BIN)/python benchmarks/operators.py
