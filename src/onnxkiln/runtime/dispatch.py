@@ -14,7 +14,8 @@ from onnxkiln.base.dtypes import Array
 from onnxkiln.base.items import assembled, leaves, mapped
 from onnxkiln.base.specs import InputSpec, Specialisation, TensorSpec
 from onnxkiln.runtime.executable import Compiled, Deferred, Executable
-from onnxkiln.runtime.jit.library import Library, outcome
+from onnxkiln.runtime.jit.bridge import outcome
+from onnxkiln.runtime.jit.library import Library
 
 if TYPE_CHECKING:
     from threading import RLock

@@ -5,7 +5,7 @@ from importlib import resources
 
 from onnxkiln.exporting.wheel import windows
 from onnxkiln.exporting.wheel.systems import System
-from onnxkiln.runtime.jit import cache, toolchain
+from onnxkiln.runtime.jit import bridge, cache, toolchain
 from onnxkiln.runtime.jit.transient import transient_folder
 
 _OBJECT_BYTES = 16
@@ -14,12 +14,6 @@ _LINK_FLAGS = {
     "linux": ["-lm", "-pthread"],
     "macos": ["-undefined", "dynamic_lookup", "-Wl,-install_name,@rpath/library.dylib"],
 }
-_BRIDGE_FILES = (
-    "compiler/c/runtime/kiln_types.h",
-    "compiler/c/runtime/kiln_pool.h",
-    "runtime/jit/bridge.c",
-    "exporting/wheel/cpu.c",
-)
 
 
 def link_export(system: System, cpu: str, sources: Mapping[str, bytes]) -> bytes:
@@ -29,8 +23,8 @@ def link_export(system: System, cpu: str, sources: Mapping[str, bytes]) -> bytes
 
 
 def link_bridge(system: System) -> bytes:
-    head = f"#define _POSIX_C_SOURCE 200809L\n#define KILN_OBJECT_SIZE {_OBJECT_BYTES}\n".encode()
-    return _library(system, "baseline", {"main.c": head + b"".join(map(_packaged, _BRIDGE_FILES))})
+    parts = map(_packaged, (*bridge.SOURCES, "exporting/wheel/cpu.c"))
+    return _library(system, "baseline", {"main.c": bridge.preamble(_OBJECT_BYTES).encode() + b"".join(parts)})
 
 
 def _packaged(name: str) -> bytes:

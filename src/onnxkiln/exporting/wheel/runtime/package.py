@@ -11,9 +11,9 @@ import numpy as np
 
 from onnxkiln.base.dtypes import INT64, Array, Port
 from onnxkiln.errors import ModelError, OperandError
-from onnxkiln.exporting.wheel.runtime.bridge import Bridge, outcome
 from onnxkiln.exporting.wheel.runtime.contents import BRIDGE, NATIVE_FOLDER, WEIGHTS_FILE, Contents
 from onnxkiln.exporting.wheel.runtime.weights import assemble
+from onnxkiln.runtime.jit.bridge import Bridge, Entry, outcome
 
 LEVEL_VARIABLE = "ONNXKILN_CPU_LEVEL"
 _MESSAGE_BYTES = 512
@@ -79,10 +79,10 @@ class Function:
         self._export, self._bridge = export, package.bridge
         sides = (export.inputs, export.outputs)
         inputs, outputs = ([Port(x.name, x.dtype, (None,) * x.rank) for x in side] for side in sides)
-        library, limits = loaded.library, (threads, memory_limit)
+        rest = (loaded.library.kiln_model_release, loaded.address, inputs, outputs, loaded)
         self._usual, self._general = (
-            self._bridge.bind(entry, library.kiln_model_release, loaded.address, inputs, outputs, *limits)
-            for entry in (library.kiln_usual, library.kiln_general)
+            self._bridge.bind(Entry(run, *rest), threads, memory_limit)
+            for run in (loaded.library.kiln_usual, loaded.library.kiln_general)
         )
         self._strings = np.array(export.strings, object)
         self._indices = {text: index for index, text in enumerate(export.strings)}
