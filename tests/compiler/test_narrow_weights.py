@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from compiler.shrinking import tuned_for
 from compiler.stages import after, steps_after
 from support import by_onnxruntime, check, ints, model, node, normal
 
@@ -161,3 +162,10 @@ def test_an_embedding_table_stays_narrow(dtype, bits, attributes, scales):
     proto = model(nodes, feeds, constants=constants, shapes={"ids": ["n", 3]})
     assert weight_bytes(proto) <= 1.02 * (500 * 127 * bits / 8 + 5 * constants["scale"].size)
     check(proto, feeds, rtol=0, atol=0)
+
+
+def test_a_short_last_block_of_rows_expands_the_weights_itself():
+    feeds, w = {"x": normal(66, 300)}, normal(300, 20).astype(np.float16)
+    proto = model([node("Cast", "narrow", "w", to=1), node("MatMul", "x w")], feeds, constants={"narrow": w})
+    with tuned_for(target.CORTEX_M):
+        check(proto, feeds, [feeds["x"] @ w.astype(np.float32)], atol=1e-4, engines=["native"])

@@ -51,7 +51,7 @@ def schedule_gemm(gemm: Gemm, target: Target) -> tuple[Gemm, GemmSchedule, Cost]
         row_block,
         column_block,
         tuple(loop for loop in (*outer, column_block) if loop.extent != 1),
-        _macrokernel(gemm, width // gemm.panel_width, target),
+        _macrokernel(gemm, width // gemm.panel_width, spare, target),
         vector if vector and columns != 1 and width % target.lanes(vector.dtype) == 0 else None,
         None if target.is_microcontroller else _column_step(gemm),
     )
@@ -96,7 +96,7 @@ def _block_columns(gemm: Gemm, target: Target) -> int:
     return max(most // gemm.panel_width, 1) * gemm.panel_width
 
 
-def _macrokernel(gemm: Gemm, block_panels: int, target: Target) -> Macrokernel:
+def _macrokernel(gemm: Gemm, block_panels: int, spare: int, target: Target) -> Macrokernel:
     operand, result, rows = gemm.a.buffer.dtype, gemm.sums.dtype, gemm.row.extent
     lanes, (*outer, inner) = target.lanes(result), gemm.depths
     vectors = gemm.panel_width // lanes
@@ -127,7 +127,7 @@ def _macrokernel(gemm: Gemm, block_panels: int, target: Target) -> Macrokernel:
     macro = Macrokernel(tuple(wide), tall, rest)
     if is_plain and operand == result and rows == 1 and not (run or in_blocks or target.is_microcontroller):
         return _in_chains(macro, inner.count)
-    return _in_chunks(macro, gemm, target) if _expands(gemm) else macro
+    return _in_chunks(macro, gemm, spare, target) if _expands(gemm) else macro
 
 
 def _in_chains(macro: Macrokernel, count: Size) -> Macrokernel:
@@ -138,7 +138,9 @@ def _in_chains(macro: Macrokernel, count: Size) -> Macrokernel:
     return replace(macro, wide=wide, rest=rest)
 
 
-def _in_chunks(macro: Macrokernel, gemm: Gemm, target: Target) -> Macrokernel:
+def _in_chunks(macro: Macrokernel, gemm: Gemm, spare: int, target: Target) -> Macrokernel:
+    """A block's first microkernel expands the weights. The last block may have only `spare + 1` rows."""
+
     def narrow(micro: Microkernel, *, keeps: bool = False) -> Microkernel:
         return replace(micro, outer_loops=0, in_chunks=True, keeps=keeps)
 
@@ -147,7 +149,7 @@ def _in_chunks(macro: Macrokernel, gemm: Gemm, target: Target) -> Macrokernel:
 
     least, most = dims.bounds(gemm.row.extent)
     tall = macro.tall
-    firsts = [*([tall] if tall else []), *(() if tall and least >= tall.rows else macro.rest)]
+    firsts = [*([tall] if tall else []), *(() if tall and min(least, spare + 1) >= tall.rows else macro.rest)]
     is_alone = least == most == firsts[0].rows
     nbytes = _SMALL_CHUNK_BYTES if target.is_microcontroller else _CHUNK_BYTES
     chunk = max(nbytes // (4 * gemm.panel_width), 1)

@@ -39,7 +39,7 @@ class Records(Prim):
 
 
 @dataclass(frozen=True)
-class _Packed(Prim):
+class PackedBlocks(Prim):
     """From codes, zero points and scales to [panels, blocks, bytes]. It is only ever a constant's recipe."""
 
     format: BlockFormat
@@ -109,7 +109,7 @@ def product_in_blocks(match: Match[MatMul], a: Tensor, w: Tensor) -> Tensor | No
     else:
         a = tn.pad(a, [(0, -depth % length)])
     packed = trace.lazily(
-        _Packed(form, width, least, int(block) // length), codes.value, zeros.value, scales.value
+        PackedBlocks(form, width, least, int(block) // length), codes.value, zeros.value, scales.value
     )
     axes, k = variables("x", match.prim.shape[:-1]), Local("k0", packed.shape[1])
     index = (*(0 if n == 1 else axis.dim for axis, n in zip(axes, a.shape)), k.dim * form.left_step)

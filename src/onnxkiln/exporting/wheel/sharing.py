@@ -12,7 +12,7 @@ import numpy as np
 
 from onnxkiln.base.dtypes import UINT8, Array
 from onnxkiln.compiler.c.module import Module
-from onnxkiln.compiler.passes.blocks import _Packed
+from onnxkiln.compiler.passes.blocks import PackedBlocks
 from onnxkiln.exporting.programs import Programs
 from onnxkiln.exporting.wheel.runtime import weights as steps
 from onnxkiln.exporting.wheel.runtime.weights import Layout, Piece, Step
@@ -71,7 +71,7 @@ def _unpacked(constant: Value, packed: Array) -> tuple[bytes, tuple[Step, ...]]:
     while (recipe := constant.recipe) and (move := _move(recipe)) is not None:
         moves.insert(0, move)
         constant = recipe.inputs[0]
-    if recipe and isinstance(prim := recipe.prim, _Packed):
+    if recipe and isinstance(prim := recipe.prim, PackedBlocks):
         source = replace(prim, width=1).compute(*evaluate_each(recipe.inputs))
         moves[:0] = _into_panels(prim, source.shape)
     elif all(isinstance(move, steps.Reshape) for move in moves):
@@ -94,7 +94,7 @@ def _move(recipe: Node) -> Step | None:
     return None
 
 
-def _into_panels(prim: _Packed, shape: tuple[int, ...]) -> list[Step]:
+def _into_panels(prim: PackedBlocks, shape: tuple[int, ...]) -> list[Step]:
     """From panels of one column. See `BlockFormat`."""
     (columns, *column), form = shape, prim.format
     panels, words = -(-columns // prim.width), (form.column_bytes - form.head_bytes) // _WORD_BYTES
