@@ -17,9 +17,9 @@ from onnxkiln.inference.outputs import completed_outputs, have_gaps
 from onnxkiln.ort import seeding
 from onnxkiln.ort.dropin import ModelMetadata, NodeArg, SessionBase, check_providers
 from onnxkiln.ort.options import (
-    NO_CPU_FALLBACK,
     SessionOptions,
     adopted,
+    allows_fallback,
     data_folder,
     is_foreign,
     memory_limit,
@@ -79,7 +79,7 @@ class InferenceSession(SessionBase):
         if engine not in ENGINES:
             raise InputError(f"the engine is {engine!r}; expected one of {', '.join(map(repr, ENGINES))}")
         options = adopted(sess_options)
-        self._may_fall_back = bool(enable_fallback) and options._entries.get(NO_CPU_FALLBACK) != "1"
+        self._may_fall_back = bool(enable_fallback) and allows_fallback(options)
         check_providers(providers, self._may_fall_back)
         source = Source.of(path_or_bytes if model is None else model, example_inputs, dynamic_shapes)
         if folder := data_folder(options):

@@ -353,3 +353,15 @@ def test_carried_strings_are_refused(tmp_path):
     proto = model([node("Identity", "x")], {"x": np.array(["a"], object)})
     with pytest.raises(UnsupportedError, match="not a tensor of numbers"):
         onnxkiln.export(proto, tmp_path, carry={"x": "y"})
+
+
+def test_caches_with_one_name_for_their_lengths_may_part_ways(tmp_path):
+    nodes = [node("Concat", "p x", "grown", axis=0), node("Concat", "q x", "both", axis=0)]
+    nodes += [node("Slice", "both one end", "slid"), node("Concat", "grown both", "all", axis=0)]
+    feeds = {"x": normal(1), "p": normal(3), "q": normal(3, seed=1)}
+    constants, shapes = {"one": ints(1), "end": ints(2**63 - 1)}, {"p": ["past"], "q": ["past"]}
+    proto = model([*nodes, node("ReduceSum", "all")], feeds, "y grown slid", constants, shapes=shapes)
+    state = {"carry": {"p": "grown", "q": "slid"}, "initial": {"p": feeds["p"], "q": feeds["q"]}}
+    assert onnxkiln.export(proto, tmp_path, verify=True, **state)
+    with pytest.raises(InputError, match="give --capacity"):
+        onnxkiln.export(proto, tmp_path, target="cortex-m4", library="static", **state)

@@ -101,10 +101,10 @@ def test_the_files_may_be_given_and_foreign_ones_are_refused(perceptron, tmp_pat
         f"""import {{ readFileSync }} from "node:fs";
         const own = (file) => readFileSync(new URL(file, import.meta.url));
         const other = {json.dumps(str(tmp_path))}, wasm = new WebAssembly.Module(own("net.wasm"));
-        await fails(() => load({{ wasm, weights: own("net.weights") }}));
+        await fails(() => load({{ wasm, weights: own("net.wasm.weights") }}));
         await fails(() => load({{ wasm: other + "/net.wasm" }}));
-        await fails(() => load({{ weights: other + "/net.weights" }}));
-        await fails(() => load({{ weights: own("net.weights").subarray(0, 100) }}));
+        await fails(() => load({{ weights: other + "/net.wasm.weights" }}));
+        await fails(() => load({{ weights: own("net.wasm.weights").subarray(0, 100) }}));
         await fails(() => load({{ weights: other + "/absent" }}));
         await fails(() => load({{ wasm: own("net.js") }}));
         await fails(() => load({{ weight: 1 }}));""",

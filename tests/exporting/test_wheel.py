@@ -15,7 +15,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from exporting.building import call, succeed
-from support import ML, assert_same, by_onnxruntime, ints, model, node, normal, program
+from support import ML, assert_same, by_onnxruntime, ints, model, node, normal, package, program
 
 import onnxkiln
 from onnxkiln.cli import main
@@ -166,6 +166,11 @@ def test_options_count_or_are_refused(net):
     (options := net.SessionOptions()).add_free_dimension_override_by_name("n", 1)
     with pytest.raises(net.InputError, match="compiled in"):
         net.InferenceSession(options)
+    (options := onnxkiln.SessionOptions()).add_initializer("w", np.zeros(1))
+    with pytest.raises(net.InputError, match="compiled in"):
+        net.InferenceSession(options)
+    with pytest.raises(net.InputError, match="use the wheel's own"):
+        net.InferenceSession(package("onnxruntime").SessionOptions())
     with pytest.raises(net.InputError, match="the model is in the wheel"):
         net.InferenceSession("net.onnx")
     with pytest.raises(net.UnsupportedError, match="--carry or --along"):

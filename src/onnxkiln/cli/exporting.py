@@ -24,7 +24,9 @@ _STEPS = click.IntRange(1, MOST_STEPS)
 @click.command("compile")
 @click.argument("model", type=PATH)
 @click.option("-o", "--output", type=PATH, metavar="DIR", help="The folder to write to.")
-@click.option("--to", type=click.Choice(LANGUAGES), default="c", help="python is for reading and debugging.")
+@click.option(
+    "--to", type=click.Choice(LANGUAGES), default="c", help="The form; c by default. python is for debugging."
+)
 @click.option("--name", help="The prefix of files and functions; by default the model file's name.")
 @click.option("--harness", is_flag=True, help="Add a program that runs the model on .npy files.")
 @dim_option("Fix a length. Repeatable.")
@@ -71,11 +73,13 @@ def command(
     files: Sequence[str],
     **options: Any,
 ) -> None:
-    """Export MODEL as standalone C and C++, or as a Python module."""
+    """Export MODEL as standalone C and C++, a wheel, WebAssembly, or a Python module."""
     if not verify and (files or options["tolerance"] is not None):
         raise click.UsageError("--input and --tolerance have no effect without --verify")
     if (output is None) != (stage is not None or time_passes):
         raise click.UsageError("give either -o, or else --emit or --time-passes, which write no files")
+    if output is None:
+        _refuse_options_for_files(click.get_current_context())
     source = Source.of(model)
     names = [port.name for port in source.graph.inputs]
     fixed = inputs.from_files(constants, names)
@@ -98,6 +102,12 @@ def command(
         click.echo(path)
     if verify:
         click.echo("verified against the NumPy engine", err=True)
+
+
+def _refuse_options_for_files(context: click.Context) -> None:
+    for name in ("to", "name", "harness", "library", "single_header", "weights", "threads", "verify"):
+        if context.get_parameter_source(name) is not click.core.ParameterSource.DEFAULT:
+            raise click.UsageError(f"--{name.replace('_', '-')} has no effect without -o")
 
 
 def _pairs(arguments: Sequence[str], graph: Graph) -> dict[str, str] | Literal[True] | None:

@@ -16,7 +16,7 @@ from onnxkiln.compiler.program import THREADS, Draw, Program, Step, Verify, all_
 from onnxkiln.compiler.target import Target
 from onnxkiln.compiler.tracing import needs_host
 from onnxkiln.dims import Undecidable
-from onnxkiln.errors import OnnxkilnError, OperandError, UnsupportedError
+from onnxkiln.errors import InputError, OnnxkilnError, OperandError, UnsupportedError
 from onnxkiln.exporting import strings
 from onnxkiln.exporting.choices import Choices
 from onnxkiln.exporting.refusals import maker, on_host, refusal
@@ -116,13 +116,18 @@ def compile_export(model: Graph, choices: Choices, target: Target) -> Programs:
         return compile_programs(model, target)
     stream = ExportedStream.of(model, choices)
     whole = compile_programs(stream.graph(), target, usual_shapes=stream.has_usual_shapes)
+    bounds = bounds_of(stream, whole.first)
+    if bounds is None and target.is_microcontroller and choices.library is not None:
+        raise InputError(
+            "a microcontroller's library has no heap, but the state has no bound; give --capacity or --dim"
+        )
     return replace(
         whole,
         inputs=whole.inputs[: len(stream.plan.fed)],
         outputs=whole.outputs[: len(stream.shown)],
         first=stream.adapt(whole.first),
         second=whole.second and stream.adapt(whole.second),
-        state=State(stream, bounds_of(stream, whole.first)),
+        state=State(stream, bounds),
     )
 
 

@@ -60,7 +60,13 @@ class ExportedStream:
 
     @property
     def has_usual_shapes(self) -> bool:
-        """Whether only blocks and stores have free lengths. No program assumes anything about those."""
+        """Whether only blocks and stores have free lengths. No program assumes anything about those.
+
+        It does assume that stores whose axes have one name stay in step, which they may not.
+        """
+        names = [carry.store.capacity for carry in self.plan.carries if carry.store]
+        if len(set(names)) < len(names):
+            return False
         along = dict(self.streaming.request.along)
         ports = [(port, along.get(port.name)) for port in self.plan.fed]
         ports += [(carry.port, carry.store.axis if carry.store else None) for carry in self.plan.carries]

@@ -3,9 +3,9 @@
 import copy
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from enum import IntEnum
 from numbers import Integral
 from pathlib import Path
@@ -88,9 +88,11 @@ class SessionOptions:
     ) -> None:
         """Use the first so many bytes of each buffer for the model's external file of that name."""
         _check_new(names, self._files, buffers, lengths)
-        self._files += tuple(
-            (n, bytes(memoryview(b))[:length]) for n, b, length in zip(names, buffers, lengths)
-        )
+        try:
+            contents = [bytes(memoryview(buffer))[:length] for buffer, length in zip(buffers, lengths)]
+        except TypeError as error:
+            raise InputError(f"expected buffers of bytes and their lengths: {error}") from error
+        self._files += tuple(zip(names, contents))
 
     def add_free_dimension_override_by_name(self, name: str, length: int, /) -> None:
         """Compile for this length alone."""
@@ -149,7 +151,8 @@ def _override(kind: str, label: str, length: int) -> Override:
 
 
 def _check_new(names: Sequence[str], held: Sequence[tuple[str, object]], *columns: Sequence[object]) -> None:
-    if isinstance(names, str) or any(len(column) != len(names) for column in columns):
+    are_lists = not isinstance(names, str) and all(isinstance(each, Sized) for each in (names, *columns))
+    if not are_lists or any(len(column) != len(names) for column in columns):
         raise InputError(f"expected a list of names and as many values, found the names {names!r:.200}")
     taken = {name for name, _ in held}
     for name in names:
@@ -186,8 +189,9 @@ def adopted(given: Any) -> SessionOptions:
     if getattr(given, "optimized_model_filepath", None):  # the user waits for a file
         message = "sess_options.optimized_model_filepath has no effect: onnxkiln writes no such file"
         warnings.warn(message, stacklevel=3)
-    if isinstance(given, SessionOptions):
-        return copy.copy(given)
+    names = [each.name for each in fields(SessionOptions)]
+    if all(hasattr(given, name) for name in names):  # each wheel has a class of its own
+        return SessionOptions(**{name: copy.copy(getattr(given, name)) for name in names})
     options = SessionOptions(intra_op_num_threads=count)
     if is_foreign(given):
         options.enable_profiling = given.enable_profiling
@@ -201,6 +205,10 @@ def adopted(given: Any) -> SessionOptions:
 def data_folder(options: SessionOptions) -> Path | None:
     """Where the options say that the model's external data is."""
     return Path(folder).absolute() if (folder := options._entries.get(DATA_FOLDER)) else None
+
+
+def allows_fallback(options: SessionOptions) -> bool:
+    return options._entries.get(NO_CPU_FALLBACK) != "1"
 
 
 def thread_count(options: SessionOptions | None) -> int:

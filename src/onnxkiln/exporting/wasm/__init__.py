@@ -31,7 +31,8 @@ def render(graph: Graph, choices: Choices, check: Check | None) -> dict[str, byt
     with limits.compiler_depth():
         programs = compile_export(graph, choices, choices.platform.target)
         sources = files.render(choices, programs)
-    weights = {file: data for file, data in sources.items() if file == f"{name}.weights"}
+    # Under its own name, so that it does not replace a C export's.
+    weights = {f"{name}.wasm.weights": data for file, data in sources.items() if file == f"{name}.weights"}
     if (size := sum(map(len, weights.values()))) > _MOST_WEIGHT_BYTES:
         raise UnsupportedError(
             f"the weights take {size:,} bytes, and WebAssembly has room for {_MOST_WEIGHT_BYTES:,};"

@@ -28,7 +28,7 @@ def render(name: str, programs: Programs, mark: str, *, has_weights: bool) -> di
         outputs=_lines(f"{_description(y)}," for y in programs.outputs),
         carried=_lines(f"{_description(x)}," for x in carried),
         strings=_lines(f"{json.dumps(text)}," for text in programs.strings),
-        weights=f'() => new URL("{name}.weights", import.meta.url)' if has_weights else "null",
+        weights=f'() => new URL("{name}.wasm.weights", import.meta.url)' if has_weights else "null",
     )
     results = {y.name: y for y in programs.outputs}.values()  # a graph may list an output twice
     declarations = filled(

@@ -20,7 +20,7 @@ from onnxkiln.ir.constants import evaluate, evaluate_each
 from onnxkiln.ir.graph import Node, Value, numbers
 from onnxkiln.ir.indexing import Pad, Reshape, Transpose
 
-_ALIGNMENT = 64
+_HEADER_BYTES = _ALIGNMENT = 64
 _LEAST_SHARED_BYTES = 1 << 12
 _WORD_BYTES = 4
 
@@ -55,7 +55,7 @@ def _weights_in(programs: Programs, file: bytes) -> Iterator[tuple[int, Value, A
     module = Module(programs.target)
     for program in filter(None, (programs.first, programs.second)):
         module.add("main", program)
-    offset, constants, seen = _ALIGNMENT, module.definitions.weights, set[bytes]()
+    offset, constants, seen = _HEADER_BYTES, module.definitions.weights, set[bytes]()
     for constant, packed in zip(constants, map(_bytes_of, evaluate_each(constants))):
         if (digest := hashlib.sha256(packed.data).digest()) not in seen and file.startswith(
             packed.data, offset

@@ -31,7 +31,7 @@ export type Source = string | URL | ArrayBuffer | ArrayBufferView;
 export interface Options {
   /** By default @name.wasm, beside the module. */
   wasm?: Source | WebAssembly.Module;
-  /** By default @name.weights, beside the module, if the export has that file. */
+  /** By default @name.wasm.weights, beside the module, if the export has that file. */
   weights?: Source;
   /** For random operators that have no seed of their own. */
   seed?: number | bigint;

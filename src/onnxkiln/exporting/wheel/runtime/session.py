@@ -14,7 +14,14 @@ from onnxkiln.errors import InputError, UnsupportedError
 from onnxkiln.exporting.wheel.runtime.contents import RUN, STREAM
 from onnxkiln.exporting.wheel.runtime.package import Function, Package
 from onnxkiln.ort.dropin import NodeArg, SessionBase, check_providers
-from onnxkiln.ort.options import SessionOptions, adopted, memory_limit, thread_count
+from onnxkiln.ort.options import (
+    SessionOptions,
+    adopted,
+    allows_fallback,
+    is_foreign,
+    memory_limit,
+    thread_count,
+)
 
 if TYPE_CHECKING:
     from onnxkiln.streams.stream import Stream
@@ -30,12 +37,14 @@ class Session(SessionBase):
             raise InputError(
                 "the model is in the wheel, so the first argument is its SessionOptions, or None"
             )
+        if is_foreign(sess_options):  # they may hold weights, which cannot be seen
+            raise InputError("a wheel cannot read onnxruntime's SessionOptions; use the wheel's own")
         self._options = options = adopted(sess_options)
         if options._lengths or options._initializers or options._files:
             raise InputError("a wheel's dimensions and weights are compiled in; options cannot change them")
         if options.enable_profiling:
             warnings.warn("sess_options.enable_profiling has no effect: a wheel has no timers", stacklevel=2)
-        check_providers(providers, self._may_fall_back)
+        check_providers(providers, self._may_fall_back and allows_fallback(options))
         self._threads, self._memory = thread_count(options), memory_limit(options)
         self._signature = signature = self._package.contents.signature
         self._output_names = [port.name for port in signature.outputs]
