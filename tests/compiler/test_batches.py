@@ -106,5 +106,6 @@ def test_working_memory_stops_growing_with_the_batch():
     nodes = [node("Conv", "x taps", "c", pads=[1, 1]), node("Conv", "c taps", pads=[1, 1])]
     feeds = {"x": normal(50_001, 4, 6)}
     proto = model(nodes, feeds, constants={"taps": CONSTANTS["taps"]}, shapes={"x": ["batch", 4, 6]})
-    assert onnxkiln.infer_sizes(proto).peak_bytes.evaluate({"batch": 10**9}) < 3_000_000
+    peak = onnxkiln.infer_sizes(proto).peak_bytes
+    assert peak.evaluate({"batch": 10**9}) == peak.evaluate({"batch": 10**5}) < 10_000_000
     check(proto, feeds, atol=1e-4)

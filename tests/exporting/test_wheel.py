@@ -220,7 +220,7 @@ def test_the_fastest_level_is_picked_unless_one_is_named(site, net):
     assert f"this CPU runs {', '.join(usable)}" in alone(site, "", ONNXKILN_CPU_LEVEL="mmx").stderr
 
 
-@pytest.mark.parametrize("damage", [lambda data: data[:-2000], lambda data: data[:9000] + data[9001:] + b"0"])
+@pytest.mark.parametrize("damage", [lambda data: data[:9000], lambda data: data[:9000] + data[9001:] + b"0"])
 def test_damaged_weights_are_refused(site, tmp_path, damage):
     shutil.copytree(site, tmp_path / "site", symlinks=True)
     path = tmp_path / "site" / "Small_Net" / "_native" / "weights.bin"

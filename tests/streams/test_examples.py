@@ -16,7 +16,9 @@ def test_the_chat_remembers_its_first_turn(tmp_path, monkeypatch, capsys):
     options += ["--extra_options", "hf_token=false"]
     subprocess.run([*builder, *options], cwd=tmp_path, check=True, capture_output=True)
     monkeypatch.setattr(sys, "argv", ["chat.py", str(tmp_path / "model")])
-    monkeypatch.setattr(sys, "stdin", io.StringIO("What is the capital of France?\nAnd of Italy?\n"))
+    # Unless it is told, this model is as likely to begin in French, and rounding decides.
+    turns = "Which city is the capital of France? Answer in one English sentence.\nAnd of Italy?\n"
+    monkeypatch.setattr(sys, "stdin", io.StringIO(turns))
     runpy.run_path(str(EXAMPLES / "chat.py"), run_name="__main__")
     before, paris, after = capsys.readouterr().out.partition("Paris")
     assert paris and "Rome" in after and "Rome" not in before
