@@ -172,12 +172,13 @@ def test_a_model_compiles_in_several_pieces(monkeypatch, tmp_path):
     assert list(tmp_path.glob("*.1.c"))
 
 
+@pytest.mark.parametrize("heads", [1, 5])
 @pytest.mark.parametrize("length", [1, 6])
-def test_self_attention_whose_one_query_is_also_its_one_key(length):
+def test_self_attention_whose_one_query_is_also_its_one_key(heads, length):
     nodes = [
         node("Transpose", "x", "t", perm=[0, 2, 1]),
         node("MatMul", "x t", "s"),
         node("Softmax", "s", "p"),
     ]
-    feeds = {"x": normal(5, length, 19)}
-    check(model([*nodes, node("MatMul", "p x")], feeds, shapes={"x": [5, "n", 19]}), feeds, atol=1e-5)
+    feeds = {"x": normal(heads, length, 19)}
+    check(model([*nodes, node("MatMul", "p x")], feeds, shapes={"x": [heads, "n", 19]}), feeds, atol=1e-5)

@@ -107,5 +107,12 @@ def _repeat(
 
     for node in nodes:
         with on_behalf_of(node):
-            made[node.outputs[0]] = apply(change(node.prim), *map(operand, node.inputs))
+            made[node.outputs[0]] = _applied(change(node.prim), *map(operand, node.inputs))
     return apply(change(last), operand(weights.value), operand(values.value))
+
+
+def _applied(prim: Prim, x: Tensor, *others: Tensor) -> Tensor:
+    """The one query may be the one key too, and later passes count on a reduction having a loop."""
+    if isinstance(prim, Reduce) and all(x.shape[axis] == 1 for axis in prim.axes):
+        return tn.squeeze(x, *prim.axes)
+    return apply(prim, x, *others)
