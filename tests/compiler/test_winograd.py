@@ -60,6 +60,13 @@ def test_each_output_is_as_accurate_as_its_own_window_allows(layer):
         assert_accurate(session, each, w)
 
 
+def test_one_hot_inputs_keep_the_accuracy_of_their_few_terms():
+    x = np.eye(128, dtype=np.float32)[np.random.default_rng(0).integers(128, size=400)].T[None]
+    w = normal(128, 128, 3)
+    assert "winograd" in printed("lower", conv(x, w)).lower()
+    assert_accurate(InferenceSession(conv(x, w), engine="native"), x, w)
+
+
 def test_every_size_is_right_on_every_target(every_target):
     w = normal(72, 24, 3, 3)
     session = InferenceSession(conv(normal(1), w, ["n", 24, "height", "width"]), engine="native")

@@ -7,6 +7,7 @@ enum {
   KILN_WINOGRAD_LANES = KILN_VECTOR_BYTES / 4,
   KILN_WINOGRAD_ROWS = 6,
   KILN_WINOGRAD_SPREAD = 256, /* between the largest and the smallest sum of squares in a tile that passes */
+  KILN_WINOGRAD_FILLED = 3,   /* the lanes of a block that are not zero, on average, in a tile that passes */
   KILN_WINOGRAD_TILES = 72    /* the most in a block */
 };
 
@@ -84,7 +85,8 @@ KILN_INLINE void kiln_from_points(kiln_vf32 *x, int taps) {
 }
 
 /* The tile is cut in blocks of 2 along each axis, so that every window holds a whole one. It also fails if
-   its squares may have underflowed, or if the transforms could overflow. */
+   its squares may have underflowed, if the transforms could overflow, or if it is as sparse as one-hot codes are:
+   then all the terms of a window may have small weights by chance. */
 KILN_INLINE int kiln_is_even_tile(const float *x, int64_t line, int64_t channels, const float *importance,
                                   kiln_winograd_form form) {
   const int rows = kiln_tile_span(form.high), columns = kiln_tile_span(form.wide);
@@ -98,11 +100,14 @@ KILN_INLINE int kiln_is_even_tile(const float *x, int64_t line, int64_t channels
     }
   }
   float least = INFINITY, most = 0, total = 0;
+  kiln_vf32 filled = {0};
   KILN_FOR(i, (rows + 1) / 2) KILN_FOR(j, columns / 2) {
+    filled += kiln_where_vf32(blocks[i][j] > 0, kiln_splat_vf32(1), kiln_splat_vf32(0));
     const float size = kiln_reduce_add_vf32(blocks[i][j]);
     least = size < least ? size : least, most = size > most ? size : most, total += size;
   }
-  return most <= KILN_WINOGRAD_SPREAD * least && least > 0x1p-100f && total < 0x1p100f;
+  const int is_dense = kiln_reduce_add_vf32(filled) >= (float)(KILN_WINOGRAD_FILLED * ((rows + 1) / 2) * (columns / 2));
+  return is_dense && most <= KILN_WINOGRAD_SPREAD * least && least > 0x1p-100f && total < 0x1p100f;
 }
 
 /* The last vector of channels may overlap the one before it. */
