@@ -61,7 +61,7 @@ def _interleave(body: Expr, loop: Local, lanes: int) -> int:
     waits = any(is_high_latency(expr) for expr in body.walk() if loop in expr.symbols)
     if isinstance(count, dims.Dim):
         return max(most, 1) if waits else 1
-    is_long_reduction = count >= 16 and not isinstance(body, Store | Together)
+    is_long_reduction = count >= 8 and not isinstance(body, Store | Together)
     if not (waits or is_long_reduction):
         return 1
     return next((n for n in range(most, 1, -1) if count % n == 0 < count), max(min(count, most), 1))

@@ -11,12 +11,13 @@ enum { KILN_RUNNING_ADD, KILN_RUNNING_MUL, KILN_RUNNING_MIN, KILN_RUNNING_MAX };
     return x != x || (combiner == KILN_RUNNING_MIN ? x < (T)total : x > (T)total) ? (W)x : total;            \
   }                                                                                                          \
                                                                                                              \
-  /* Sums and products go four columns at a time, and through two rows for each load and store of totals. */ \
+  /* Sums and products go a vector at a time, and through two rows for each load and store of totals. */     \
   KILN_INLINE void kiln_two_rows_##S(int adds, T *out, const T *in, W *totals, int64_t width, int64_t columns) {\
-    typedef T narrow __attribute__((vector_size(4 * sizeof(T)), aligned(1), may_alias));                     \
-    typedef W wide __attribute__((vector_size(4 * sizeof(W)), aligned(1), may_alias));                       \
+    enum { lanes = KILN_VECTOR_BYTES == 64 ? 8 : 4 };                                                        \
+    typedef T narrow __attribute__((vector_size(lanes * sizeof(T)), aligned(1), may_alias));                 \
+    typedef W wide __attribute__((vector_size(lanes * sizeof(W)), aligned(1), may_alias));                   \
     int64_t j = 0;                                                                                           \
-    for (; j + 4 <= width; j += 4) {                                                                         \
+    for (; j + lanes <= width; j += lanes) {                                                                 \
       const wide a = __builtin_convertvector(*(const narrow *)(in + j), wide);                               \
       const wide b = __builtin_convertvector(*(const narrow *)(in + columns + j), wide);                     \
       const wide upper = adds ? *(wide *)(totals + j) + a : *(wide *)(totals + j) * a;                       \

@@ -28,29 +28,35 @@ static const double kiln_exp_series_f64[] = {
     1. / 6227020800, 1. / 479001600, 1. / 39916800, 1. / 3628800, 1. / 362880, 1. / 40320, 1. / 5040,
     1. / 720,        1. / 120,       1. / 24,       1. / 6,       1. / 2,      1,          1};
 
-/* exp(x) = 2^n exp(r) with |r| <= ln(2) / 2. Adding `round` leaves n, plus twice the exponent's bias, in the
-   low bits. The power of two is applied in two halves, so that results overflow and turn subnormal by the
-   usual rules. ln(2) is `high + low`, where n times `high` is exact. */
-#define KILN_EXP(S, T, U, mantissa_bits, round, least, most, high, low)                               \
+/* x times 2^n, where `shifted` has n, plus twice the exponent's bias, in its low bits. Without an instruction for
+   that, the power is applied in two halves, so that results overflow and turn subnormal by the usual rules. */
+#ifdef KILN_AVX512
+#define KILN_SCALE(S, U, kind, mantissa_bits, x, n, shifted) x = __builtin_ia32_scalef##kind##512_mask(x, n, x, KILN_ALL_##kind, 4)
+#else
+#define KILN_SCALE(S, U, kind, mantissa_bits, x, n, shifted) \
+  const kiln_v##U both = (kiln_v##U)shifted, half = both >> 1; \
+  x = x * (kiln_v##S)(half << mantissa_bits) * (kiln_v##S)((both - half) << mantissa_bits)
+#endif
+
+/* exp(x) = 2^n exp(r) with |r| <= ln(2) / 2. Adding `round` finds n. ln(2) is `high + low`, where n times `high`
+   is exact. */
+#define KILN_EXP(S, T, U, kind, mantissa_bits, round, least, most, high, low)                         \
   KILN_INLINE void kiln_exp_each_v##S(kiln_v##S *x, int count) {                                      \
     kiln_v##S shifted[KILN_ABREAST], r[KILN_ABREAST];                                                 \
     KILN_EACH x[i] = kiln_clamp_v##S(x[i], least, most);                                              \
     KILN_EACH shifted[i] = kiln_fma_v##S(x[i], kiln_splat_v##S((T)1.4426950408889634), kiln_splat_v##S(round)); \
-    KILN_EACH r[i] = kiln_fma_v##S(round - shifted[i], kiln_splat_v##S(high), x[i]);                  \
-    KILN_EACH r[i] = kiln_fma_v##S(round - shifted[i], kiln_splat_v##S(low), r[i]);                   \
+    KILN_EACH r[i] = kiln_fma_v##S(shifted[i] - round, kiln_splat_v##S(-high), x[i]);                 \
+    KILN_EACH r[i] = kiln_fma_v##S(shifted[i] - round, kiln_splat_v##S(-low), r[i]);                  \
     KILN_HORNER(S, x, r, kiln_exp_series_##S);                                                        \
-    KILN_EACH {                                                                                       \
-      const kiln_v##U both = (kiln_v##U)shifted[i], half = both >> 1;                                 \
-      x[i] = x[i] * (kiln_v##S)(half << mantissa_bits) * (kiln_v##S)((both - half) << mantissa_bits); \
-    }                                                                                                 \
+    KILN_EACH { KILN_SCALE(S, U, kind, mantissa_bits, x[i], shifted[i] - round, shifted[i]); }        \
   }                                                                                                   \
   KILN_INLINE void kiln_sigmoid_each_v##S(kiln_v##S *x, int count) {                                  \
     KILN_EACH x[i] = -x[i];                                                                           \
     kiln_exp_each_v##S(x, count);                                                                     \
     KILN_EACH x[i] = 1 / (1 + x[i]);                                                                  \
   }
-KILN_EXP(f32, float, u32, 23, (0x1.8p23f + 254), -104, 89, 0x1.62e4p-1f, 0x1.7f7d1cp-20f)
-KILN_EXP(f64, double, u64, 52, (0x1.8p52 + 2046), -746, 710, 0x1.62e42feep-1, 0x1.a39ef35793c76p-33)
+KILN_EXP(f32, float, u32, ps, 23, (0x1.8p23f + 254), -104, 89, 0x1.62e4p-1f, 0x1.7f7d1cp-20f)
+KILN_EXP(f64, double, u64, pd, 52, (0x1.8p52 + 2046), -746, 710, 0x1.62e42feep-1, 0x1.a39ef35793c76p-33)
 
 /* x = 2^n m with m near 1, and log(m) = 2 atanh((m - 1) / (m + 1)). */
 KILN_INLINE void kiln_log_each_vf32(kiln_vf32 *x, int count) {

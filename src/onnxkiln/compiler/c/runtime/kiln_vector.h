@@ -50,7 +50,25 @@ KILN_INLINE kiln_vu64 kiln_fma_vu64(kiln_vu64 a, kiln_vu64 b, kiln_vu64 c) { ret
     return x[0];                                                              \
   }
 
-#define KILN_REAL_VECTORS(S, T, f)                                                                      \
+/* Where one instruction finds a NaN, the steps need not each pass it on. */
+#if defined(KILN_AVX512)
+#define KILN_HAS_NAN(kind, x) __builtin_ia32_cmp##kind##512_mask(x, x, 3, KILN_ALL_##kind, 4)
+#define KILN_ALL_ps 0xFFFF
+#define KILN_ALL_pd 0xFF
+#elif defined(KILN_AVX2)
+#define KILN_HAS_NAN(kind, x) __builtin_ia32_movmsk##kind##256((__typeof__(x))(x != x))
+#endif
+#ifdef KILN_HAS_NAN
+#define KILN_EXTREME(name, limit, S, T, kind)                     \
+  KILN_REDUCE(limit, S, T, kiln_##limit##_v##S(other, x))         \
+  KILN_INLINE T kiln_reduce_##name##_v##S(kiln_v##S x) {          \
+    return KILN_RARELY(KILN_HAS_NAN(kind, x)) ? (T)NAN : kiln_reduce_##limit##_v##S(x); \
+  }
+#else
+#define KILN_EXTREME(name, limit, S, T, kind) KILN_REDUCE(name, S, T, kiln_##name##_v##S(x, other))
+#endif
+
+#define KILN_REAL_VECTORS(S, T, f, kind)                                                                \
   /* Not the comparison's own type, which GCC does not let a variable be initialised in. */             \
   typedef __typeof__(((kiln_v##S){0} < (kiln_v##S){0})[0]) kiln_m##S                                    \
       __attribute__((vector_size(KILN_VECTOR_BYTES)));                                                  \
@@ -86,10 +104,10 @@ KILN_INLINE kiln_vu64 kiln_fma_vu64(kiln_vu64 a, kiln_vu64 b, kiln_vu64 c) { ret
   KILN_BY_LANE(rint, S, T, rint##f)                                                                     \
   KILN_REDUCE(add, S, T, x + other)                                                                     \
   KILN_REDUCE(mul, S, T, x * other)                                                                     \
-  KILN_REDUCE(min, S, T, kiln_min_v##S(x, other))                                                       \
-  KILN_REDUCE(max, S, T, kiln_max_v##S(x, other))
-KILN_REAL_VECTORS(f32, float, f)
-KILN_REAL_VECTORS(f64, double, )
+  KILN_EXTREME(min, at_most, S, T, kind)                                                                \
+  KILN_EXTREME(max, at_least, S, T, kind)
+KILN_REAL_VECTORS(f32, float, f, ps)
+KILN_REAL_VECTORS(f64, double, , pd)
 
 /* One block of a long sum is complete: add it to the total that is set aside. The result is what that
    addition rounded away, which the next block starts from (Kahan's summation), or 0 if the total is not finite. */
