@@ -1,5 +1,6 @@
 """Loop transformations: merging, unrolling, and reusing a costly value between passes over a row."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from onnxkiln import dims
@@ -20,6 +21,9 @@ from onnxkiln.dims import Size, Symbol
 
 _TINY = 4
 _NEIGHBOURS = 4
+_STRIP = 32
+_MANY_TAPS = 25
+_CACHED_WEIGHTS = 4096
 
 
 def shallowest_reduction(body: Expr) -> float:
@@ -59,12 +63,37 @@ def optimize_loops(loops: tuple[Local, ...], body: Expr) -> tuple[tuple[Local, .
 
 
 def _unroll_and_jam(loops: tuple[Local, ...], body: Expr) -> tuple[tuple[Local, ...], Expr]:
-    """Neighbouring outputs of a depthwise convolution read each weight once. The last may be done twice."""
+    """Neighbouring outputs of a depthwise convolution read each weight once. Some may be done twice."""
     *outer, position, channel = loops
-    group = loop_variable(position.level, dims.ceil_div(position.extent, _NEIGHBOURS))
-    spots = (dims.minimum(_NEIGHBOURS * group.dim + i, position.extent - 1) for i in range(_NEIGHBOURS))
-    stores = tuple(substitute(body, {position: at}) for at in spots)
-    return (*outer, group, channel), Together(body.dtype, stores)
+    groups = dims.ceil_div(position.extent, _NEIGHBOURS)
+    strip = _strip(body, channel) if has_whole_rows(loops) else channel.extent
+    strips = 1 if strip == channel.extent else dims.ceil_div(channel.extent, strip)
+    step, within = loop_variable(position.level, strips * groups), loop_variable(channel.level, strip)
+    which, group = (0, step.dim) if strips == 1 else (step.dim // groups, step.dim % groups)
+    if has_whole_rows(loops) and dims.ge(position.extent, _NEIGHBOURS) == 1:
+        # The last group overlaps the one before it. In a steady run, neighbours share their inputs too.
+        start = dims.minimum(_NEIGHBOURS * group, position.extent - _NEIGHBOURS)
+        spots = [start + i for i in range(_NEIGHBOURS)]
+    else:
+        spots = [dims.minimum(_NEIGHBOURS * group + i, position.extent - 1) for i in range(_NEIGHBOURS)]
+    own = dims.minimum(which * strip, channel.extent - strip) + within.dim
+    stores = tuple(substitute(body, {position: at, channel: own}) for at in spots)
+    return (*outer, step, within), Together(body.dtype, stores)
+
+
+def _strip(body: Expr, channel: Local) -> Size:
+    """The channels that go along a row together. Their weights should stay in the first-level cache."""
+    (reduction,) = (expr for expr in body.walk() if isinstance(expr, Reduction))
+    taps = dims.product(loop.extent for loop in reduction.loops)
+    is_large = dims.all_of(dims.ge(taps, _MANY_TAPS), dims.gt(taps * channel.extent, _CACHED_WEIGHTS))
+    return _STRIP if dims.all_of(is_large, dims.ge(channel.extent, 3 * _STRIP)) == 1 else channel.extent
+
+
+def has_whole_rows(loops: Sequence[Local]) -> bool:
+    """Whether an image has enough rows that no two threads need share one, with its channels."""
+    if len(loops) == 3:  # an open length may then be a batch of one signal
+        return dims.ge(loops[0].extent, _NEIGHBOURS) == 1
+    return len(loops) > 3 and typical(loops[-3].extent) >= _NEIGHBOURS
 
 
 def _shares_reads(body: Expr, position: Local, channel: Local) -> bool:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from onnxkiln import dims
-from onnxkiln.compiler.expr import Apply, Expr, Reduction, Store, VectorLoop, is_high_latency
+from onnxkiln.compiler.expr import Apply, Expr, Reduction, Store, Together, VectorLoop, is_high_latency
 from onnxkiln.compiler.indices import Local, stride, typical
-from onnxkiln.compiler.kernel.loops import merge_loops, optimize_loops, shallowest_reduction
+from onnxkiln.compiler.kernel.loops import has_whole_rows, merge_loops, optimize_loops, shallowest_reduction
 from onnxkiln.compiler.kernel.vectors import scatteredness, schedule_reductions, vectorize
 from onnxkiln.compiler.kernels import Cost, Nest, NestSchedule
 from onnxkiln.compiler.target import Target
@@ -38,6 +38,8 @@ def _divide(nest: Nest) -> tuple[int, int]:
     depth, tasks, cost = 0, 1, 2 + typical(_operations(nest.body, nest.loops))
     for loop in nest.loops:
         if tasks >= _ENOUGH_TASKS or loop.level >= shallowest_reduction(nest.body):
+            break
+        if isinstance(nest.body, Together) and has_whole_rows(nest.loops) and loop is nest.loops[-2]:
             break
         if loop is nest.loops[-1]:
             chunk = _CHUNK if cost < 32 else 64
