@@ -35,8 +35,8 @@ BUDGETS = {
     "lstm": Budget(8, 9, 3, 221_184),
     "mlp": Budget(5, 5, 0, 6_208),
     "resnet50": Budget(49, 93, 37, 71_174_144),
-    "set_transformer": Budget(19, 43, 6, 445_568),
-    "unet": Budget(34, 36, 21, 5_146_368),
+    "set_transformer": Budget(19, 46, 6, 441_472),
+    "unet": Budget(36, 38, 22, 5_114_368),
 }
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from compiler.stages import steps_after
+from compiler.stages import printed, steps_after
 from support import by_reference, check, model, node, normal, symbolic
 
 import onnxkiln
@@ -21,7 +21,7 @@ def kernels(proto, cpu=target.AVX2):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64])
 def test_matmul_is_right_for_every_remainder_of_rows_and_columns(every_target, dtype):
-    widths = [1, 8, 17, 24, 70, 130]
+    widths = [1, 8, 17, 24, 50, 70, 130, 200]
     weights = {f"w{n}": (normal(13, n) * 4).astype(dtype) for n in widths}
     nodes = [node("MatMul", f"x w{n}", f"y{n}") for n in widths]
     x = (normal(110, 13) * 4).astype(dtype)
@@ -182,3 +182,26 @@ def test_self_attention_whose_one_query_is_also_its_one_key(heads, length):
     ]
     feeds = {"x": normal(heads, length, 19)}
     check(model([*nodes, node("MatMul", "p x")], feeds, shapes={"x": [heads, "n", 19]}), feeds, atol=1e-5)
+
+
+@pytest.mark.parametrize("columns", [128, 300])
+def test_plain_sums_go_straight_to_their_part_of_the_result(every_target, columns):
+    feeds, weights = {"x": normal(31, 20), "left": normal(31, 3)}, {"w": normal(20, columns)}
+    nodes = [node("MatMul", "x w", "p"), node("Concat", "left p left", axis=1)]
+    proto = model(nodes, feeds, constants=weights)
+    assert "summed in place" in printed("schedule", proto)
+    check(proto, feeds, atol=1e-5, engines=["native"])
+
+
+@pytest.mark.parametrize(("channels", "taps", "stride"), [(100, 7, 1), (200, 5, 2), (24, 3, 1)])
+def test_a_depthwise_row_goes_in_overlapping_groups_and_strips(channels, taps, stride):
+    feeds = {"x": normal(2, channels, 9, 13)}
+    weights = {"taps": normal(channels, 1, taps, taps), "mix": normal(32, channels, 1, 1) / 8}
+    nodes = [
+        node("Conv", "x taps", "d", group=channels, pads=[taps // 2] * 4, strides=[stride] * 2),
+        node("Conv", "d mix", strides=[2, 2]),
+    ]
+    for shape in (["n", channels, 9, 13], ["n", channels, "h", "w"]):
+        check(
+            model(nodes, feeds, constants=weights, shapes={"x": shape}), feeds, atol=1e-4, engines=["native"]
+        )

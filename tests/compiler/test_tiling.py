@@ -69,7 +69,7 @@ def convolution_with_pooling(taps, pool, **attributes):
         node("Relu", "c", "r"),
         node(pool, "r", **attributes),
     ]
-    return nodes, {"w": np.rint(normal(17, 16, taps, taps) * 4) / 32, "b": normal(17)}
+    return nodes, {"w": np.rint(normal(31, 16, taps, taps) * 4) / 32, "b": normal(31)}
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -23,10 +23,10 @@ def test_a_transposition_keeps_the_bits_of_integers():
 
 @pytest.mark.parametrize(("features", "side"), [(4, 3), (70, 7), (9, 1), (130, 11)])
 def test_a_convolution_stores_channels_first_across_the_pictures_of_a_batch(features, side):
-    feeds = {"x": normal(5, 12, side, side + 1)}
-    nodes = [node("Conv", "x w b", "c"), node("Relu", "c")]
+    feeds = {"x": normal(5, 12, 2 * side, side + 1)}
+    nodes = [node("Conv", "x w b", "c", strides=[2, 1]), node("Relu", "c")]
     weights = {"w": normal(features, 12, 1, 1), "b": normal(features)}
-    proto = model(nodes, feeds, constants=weights, shapes={"x": ["n", 12, side, side + 1]})
+    proto = model(nodes, feeds, constants=weights, shapes={"x": ["n", 12, 2 * side, side + 1]})
     assert "stored transposed" in printed("schedule", proto)
     check(proto, feeds, atol=1e-5)
 
@@ -47,3 +47,11 @@ def test_padding_puts_the_channels_last_if_they_fill_vectors_on_the_way_to_a_pro
     proto = model(nodes, feeds, constants=weights)
     assert ("transposed tile" in printed("schedule", proto)) == is_transposed
     check(proto, feeds, atol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(3, 9, 37), (1, 70, 130)])
+def test_a_nest_stores_whole_vectors_and_they_are_transposed_after(every_target, shape):
+    feeds = {"x": normal(*shape)}
+    proto = model([node("Tanh", "x", "t"), node("Transpose", "t", perm=[0, 2, 1])], feeds)
+    assert "kernel transpose" in printed("schedule", proto)
+    check(proto, feeds, engines=["native"])

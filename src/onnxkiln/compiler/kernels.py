@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from onnxkiln import dims
 from onnxkiln.base.dtypes import FLOAT32, DType
 from onnxkiln.compiler.buffers import Buffer
 from onnxkiln.compiler.expr import Element, Expr, VectorLoop
@@ -56,6 +57,8 @@ class Gemm:
     panel_width: int
     panel_size: Size
     format: BlockFormat | None
+    slides: bool
+    """Whether the right operand is not packed, but has its panels side by side."""
     weight_bytes: int
     """The size of the right operand if it is a weight, and otherwise 0."""
     sums: Element
@@ -64,6 +67,8 @@ class Gemm:
 
     @property
     def depth(self) -> Size:
+        if self.slides:
+            return dims.product(depth.count for depth in self.depths)
         steps = self.panel_size // self.panel_width
         return steps if self.format is None else steps // self.format.column_bytes * self.format.length
 
@@ -114,6 +119,10 @@ class Microkernel:
     unroll: int
     prefetches: bool
     """Whether it fetches the next panel from memory meanwhile."""
+    slides: bool = False
+    """Whether the innermost loop has a step of its own through the right operand."""
+    unused: int = 0
+    """The vectors at the panel's end that it leaves out, because they are padding."""
     in_chunks: bool = False
     """Whether a call takes one chunk of the depth, and adds to the sums of those before it."""
     keeps: bool = False
@@ -125,6 +134,10 @@ class Microkernel:
     def expands(self) -> bool:
         """Whether it turns narrow weights into floats."""
         return self.operand == FLOAT32 and self.weight != FLOAT32
+
+    @property
+    def columns(self) -> int:
+        return (self.panels * self.vectors - self.unused) * self.lanes
 
     @property
     def step_terms(self) -> int:
@@ -172,10 +185,14 @@ class GemmSchedule:
     task_loops: tuple[Local, ...]
     """Those two and the product's batches, if they have more than one step, outermost first."""
     macrokernel: Macrokernel
+    last_panel: Macrokernel | None
+    """For that one alone, if so much of it is padding that narrower microkernels pay."""
     vector: VectorLoop | None
     """For the columns of the epilogue."""
     column_step: Size | None
     """If a block is finished on the stack and then transposed into place: the step between columns."""
+    row_step: Size | None
+    """If blocks of whole panels are summed straight into the result: the step between its rows."""
 
 
 Schedule: TypeAlias = NestSchedule | TransposeSchedule | GemmSchedule

@@ -155,8 +155,10 @@ class _ProgramPrinter:
             return
         if isinstance(schedule, GemmSchedule):
             stored = "" if schedule.column_step is None else ", stored transposed"
+            stored += "" if schedule.row_step is None else ", summed in place"
             yield f"block: {schedule.block_rows} rows, {schedule.block_columns} columns{stored}"
-            shapes = (f"{x.rows}x{x.panels * x.vectors * x.lanes}" for x in schedule.macrokernel.microkernels)
+            macros = filter(None, [schedule.macrokernel, schedule.last_panel])
+            shapes = (f"{x.rows}x{x.columns}" for macro in macros for x in macro.microkernels)
             yield f"microkernels: {', '.join(shapes)}"
         yield f"innermost: {_vector(schedule.vector)}"
 
@@ -165,7 +167,8 @@ class _ProgramPrinter:
         yield f"for {_loops(loops)}{' in order' if isinstance(work, Nest) and work.ordered else ''}:"
         if isinstance(work, Gemm):
             depths = " x ".join(str(depth.count) for depth in work.depths)
-            operands = f"{self._pointer(work.a)}, {self._pointer(work.b)} in panels of {work.panel_width}"
+            form = f"{'sliding ' * work.slides}in panels of {work.panel_width}"
+            operands = f"{self._pointer(work.a)}, {self._pointer(work.b)} {form}"
             yield f"  sum = dot({operands}) over {depths}"
         yield from indented(self._statements(work.body))
 

@@ -113,8 +113,8 @@ class Definitions:
                     self.headers[_TRANSPOSE] = None
                 if gemm.format or blocking.macrokernel.expanding:
                     self.headers["kiln_narrow.h"] = None
-                name = self._macrokernel(blocking.macrokernel)
-                kernels.print_gemm(function, gemm, blocking, name, self.target)
+                macros = filter(None, [blocking.macrokernel, blocking.last_panel])
+                kernels.print_gemm(function, gemm, blocking, [*map(self._macrokernel, macros)], self.target)
         return function
 
     def define_kernel(self, stem: str, body: str, origins: Sequence[str], summary: str) -> str:

@@ -10,11 +10,16 @@ from onnxkiln.ir.scalars import LONGEST_PLAIN_SUM
 
 def microkernel_name(micro: Microkernel) -> str:
     width = micro.vectors * micro.lanes
-    parts = ["microkernel", suffix(micro.operand), f"{micro.rows}x{micro.panels * width}", f"panel{width}"]
+    parts = ["microkernel", suffix(micro.operand), f"{micro.rows}x{micro.columns}", f"panel{width}"]
     parts += [f"by_{micro.format or micro.weight}"] * (micro.weight != micro.operand or bool(micro.format))
     parts.append(f"depth{micro.outer_loops + 1}")
     traits = {f"run{micro.run}": micro.run, "strided": micro.strided, "prefetching": micro.prefetches}
-    traits |= {"long": micro.in_blocks, "chunk": micro.in_chunks, "keeping": micro.keeps}
+    traits |= {
+        "long": micro.in_blocks,
+        "chunk": micro.in_chunks,
+        "keeping": micro.keeps,
+        "sliding": micro.slides,
+    }
     traits[f"chains{micro.chains}"] = micro.chains > 1
     return "_".join([*parts, *(trait for trait, holds in traits.items() if holds)])
 
@@ -37,7 +42,7 @@ class MicrokernelPrinter:
 
     def __init__(self, micro: Microkernel) -> None:
         self._micro, self._out = micro, Writer(1)
-        self._columns = range(micro.panels * micro.vectors)
+        self._columns = range(micro.columns // micro.lanes)
         self._vector = f"v{suffix(micro.result).replace('i', 'u')}"  # unsigned, so that sums may wrap around
         self._prefetches_in_a_step = 1
 
@@ -106,8 +111,7 @@ class MicrokernelPrinter:
         with self._out.braces("if (KILN_RARELY(room <= 0))"):
             with self._out.braces("if (!blocks++)"):
                 for r in range(self._micro.rows):
-                    width = self._micro.panels * self._micro.vectors * self._micro.lanes
-                    self._out.line(f"memset(sums + {r} * pitch, 0, {width} * sizeof *sums);")
+                    self._out.line(f"memset(sums + {r} * pitch, 0, {self._micro.columns} * sizeof *sums);")
             for total, place in self._totals():
                 self._out.line(f"{total} = kiln_set_aside_{self._vector}({place}, {total});")
             self._out.line(f"room = {LONGEST_PLAIN_SUM};")
@@ -115,18 +119,18 @@ class MicrokernelPrinter:
     def _innermost(self, count: int | str) -> None:
         micro = self._micro
         a_step = f"d->loop[{micro.outer_loops}].a" if micro.strided else micro.step_terms
+        b_step = f"d->loop[{micro.outer_loops}].b" if micro.slides else micro.step_weights
+        advance = f"at += {a_step}, w += {b_step}"
         self._out.line(f"KILN_UNROLL({micro.unroll})")
         if micro.chains > 1:
-            self._innermost_in_chains(count, a_step)
+            self._innermost_in_chains(count, advance)
             return
-        with self._out.braces(
-            f"for (int64_t k = {count}; k > 0; k--, at += {a_step}, w += {micro.step_weights})"
-        ):
+        with self._out.braces(f"for (int64_t k = {count}; k > 0; k--, {advance})"):
             self._multiply(
                 [self._load(self._weights(c, micro.lanes * micro.step_terms)) for c in self._columns]
             )
 
-    def _innermost_in_chains(self, count: int | str, a_step: int | str) -> None:
+    def _innermost_in_chains(self, count: int | str, advance: str) -> None:
         """Each chain has the registers that a further row would."""
         micro, out, vector = self._micro, self._out, self._vector
         with out.braces(f"for (int64_t k = {count}; k > 0; k -= {micro.chains})"):
@@ -135,7 +139,7 @@ class MicrokernelPrinter:
                 for c in self._columns:
                     weights = self._load(self._weights(c, micro.lanes))
                     out.line(f"c{r}_{c} = kiln_fma_{vector}(x{r}, {weights}, c{r}_{c});")
-                out.line(f"at += {a_step}, w += {micro.step_weights};")
+                out.line(f"{advance};")
 
     def _weights(self, column: int, vector: int, start: int = 0) -> str:
         """The address for one vector of columns, in a part of the step where each takes so many elements."""

@@ -75,7 +75,12 @@ def _gemm(group: FusionGroup, product: FusedProduct, plan: FusionPlan) -> Gemm:
 
     a_address = a.address(prim.index)
     b_outer = [axis.dim if axis in batches else 0 for axis in prim.axes]
-    b_address = b.address((*b_outer, 0, *(k.dim for k in prim.depths), 0))
+    if prim.slides is None:
+        b_address = b.address((*b_outer, 0, *(k.dim for k in prim.depths), 0))
+        panel_size = dims.product(packed[len(prim.axes) + 1 :])
+    else:
+        offset = dims.total(k.dim * slide for k, slide in zip(prim.depths, prim.slides))
+        b_address, panel_size = b.address((*b_outer, 0)) + offset, prim.width
     depths: list[Depth] = []
     for k, count in zip(prim.depths, prim.counts):
         a_stride, b_stride = stride(a_address, k), stride(b_address, k)
@@ -93,8 +98,9 @@ def _gemm(group: FusionGroup, product: FusedProduct, plan: FusionPlan) -> Gemm:
         Pointer(a.buffer, dims.recombined(dims.substitute(a_address, at | start))),
         Pointer(b.buffer, dims.substitute(b_address, start)),
         prim.width,
-        dims.product(packed[len(prim.axes) + 1 :]),
+        panel_size,
         prim.format,
+        prim.slides is not None,
         int(b.buffer.nbytes) if b.buffer.kind == "weight" else 0,
         sums,
         epilogue,
@@ -153,8 +159,6 @@ class _Composer:
                 return Apply(dtype, args, op)
             case Cast() | Bitcast():
                 return Apply(dtype, args, "cast" if isinstance(node.prim, Cast) else "bitcast")
-            case Reduce() if not loops:  # a branch has fixed its axes at 1
-                return args[0]
             case Reduce(op):
                 loops, body = merge_loops(loops, args[0])
                 return Reduction(dtype, (body,), op, loops)

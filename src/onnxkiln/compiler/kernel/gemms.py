@@ -20,6 +20,8 @@ _SPARE_ROWS = 11
 """The last block takes this many more rows, rather than have the weights read again for so few."""
 _BLOCK_VECTORS = 8
 _FEW_COLUMNS = 1024
+_SHALLOW = 128
+_WASTED_SHARE = 0.07
 _LONGEST_UNROLLED = 9
 _BUSY_SUMS = 8
 """Two FMAs start in each cycle, and take four."""
@@ -35,10 +37,10 @@ def schedule_gemm(gemm: Gemm, target: Target) -> tuple[Gemm, GemmSchedule, Cost]
     gemm = replace(gemm, body=schedule_reductions(gemm.body, target))
     rows, columns, lanes = gemm.row.extent, gemm.column.extent, target.lanes(gemm.sums.dtype)
     width = _block_columns(gemm, target)
-    height = _BLOCK_ROWS
-    spare = min(_SPARE_ROWS, MOST_SUMS_BYTES // (width * gemm.sums.dtype.itemsize) - height)
-    if target.is_microcontroller:
-        height, spare = _SMALL_BLOCK_ROWS, 0
+    height, spare = _block_rows(gemm, width, target)
+    macrokernel = _macrokernel(gemm, width // gemm.panel_width, spare, target)
+    if _is_bound_by_stores(gemm, target) and gemm.panel_width > lanes:
+        width *= 2
     row_block = Local("row_block", dims.maximum(dims.ceil_div(rows - spare, height), 1))
     column_block = Local("column_block", dims.ceil_div(columns, width))
     # Products with weights of their own, such as phases, read and write neighbouring memory for one row.
@@ -51,9 +53,11 @@ def schedule_gemm(gemm: Gemm, target: Target) -> tuple[Gemm, GemmSchedule, Cost]
         row_block,
         column_block,
         tuple(loop for loop in (*outer, column_block) if loop.extent != 1),
-        _macrokernel(gemm, width // gemm.panel_width, spare, target),
+        macrokernel,
+        _last_panel(gemm, macrokernel),
         vector if vector and columns != 1 and width % target.lanes(vector.dtype) == 0 else None,
         None if target.is_microcontroller else _column_step(gemm),
+        None if target.is_microcontroller else _row_step(gemm),
     )
 
     products, depth = dims.product(batch.extent for batch in gemm.batches), gemm.depth
@@ -75,6 +79,16 @@ def _column_step(gemm: Gemm) -> Size | None:
     return step if step != 1 and second - first == 1 and typical(gemm.column.extent) >= BLOCK_LENGTH else None
 
 
+def _row_step(gemm: Gemm) -> Size | None:
+    """For a result that is just the sums, row by row."""
+    store = gemm.body
+    if not isinstance(store, Store) or store.combiner or store.target.args or store.args[1] != gemm.sums:
+        return None
+    is_run = stride(store.target.address, gemm.column) == 1
+    has_whole_panel = dims.lt(gemm.column.extent, gemm.panel_width) != 1
+    return stride(store.target.address, gemm.row) if is_run and has_whole_panel else None
+
+
 def _streams(gemm: Gemm, target: Target) -> bool:
     """Whether the weights come from memory each time."""
     return not target.is_microcontroller and gemm.weight_bytes > target.cached_weight_bytes
@@ -82,6 +96,24 @@ def _streams(gemm: Gemm, target: Target) -> bool:
 
 def _expands(gemm: Gemm) -> bool:
     return gemm.a.buffer.dtype == FLOAT32 and gemm.b.buffer.dtype != FLOAT32
+
+
+def _is_bound_by_stores(gemm: Gemm, target: Target) -> bool:
+    """Then blocks are low and wide: one's stores drain, in long runs, while the next is multiplied."""
+    is_shallow = dims.le(gemm.depth, _SHALLOW) == 1 and gemm.a.buffer.dtype == gemm.b.buffer.dtype
+    is_cached = not target.is_microcontroller and not _streams(gemm, target)
+    return is_shallow and is_cached and _column_step(gemm) is None
+
+
+def _block_rows(gemm: Gemm, width: int, target: Target) -> tuple[int, int]:
+    """The usual number, and how many more the last block may take."""
+    if target.is_microcontroller:
+        return _SMALL_BLOCK_ROWS, 0
+    if _is_bound_by_stores(gemm, target):
+        tallest = target.microkernel_rows(gemm.panel_width // target.lanes(gemm.sums.dtype))
+        return 2 * tallest, tallest // 2
+    fitting = MOST_SUMS_BYTES // (width * gemm.sums.dtype.itemsize)
+    return _BLOCK_ROWS, min(_SPARE_ROWS, fitting - _BLOCK_ROWS)
 
 
 def _block_columns(gemm: Gemm, target: Target) -> int:
@@ -109,7 +141,7 @@ def _macrokernel(gemm: Gemm, block_panels: int, spare: int, target: Target) -> M
     def microkernel(height: int, panels: int = 1, *, prefetches: bool = False) -> Microkernel:
         unroll = (run or (4 if height * vectors >= 8 else 2)) if target.unrolls else 1
         shared = (operand, gemm.b.buffer.dtype, gemm.format, result, lanes, vectors, len(outer), run, strided)
-        return Microkernel(*shared, in_blocks, height, panels, unroll, prefetches)
+        return Microkernel(*shared, in_blocks, height, panels, unroll, prefetches, gemm.slides)
 
     # One or two rows would leave most registers idle, so they take several panels at a time.
     all_panels = dims.bounds(dims.ceil_div(gemm.column.extent, gemm.panel_width))[1]
@@ -128,6 +160,17 @@ def _macrokernel(gemm: Gemm, block_panels: int, spare: int, target: Target) -> M
     if is_plain and operand == result and rows == 1 and not (run or in_blocks or target.is_microcontroller):
         return _in_chains(macro, inner.count)
     return _in_chunks(macro, gemm, spare, target) if _expands(gemm) else macro
+
+
+def _last_panel(gemm: Gemm, macro: Macrokernel) -> Macrokernel | None:
+    columns, tall = gemm.column.extent, macro.tall
+    if tall is None or tall.in_chunks or tall.format or isinstance(columns, dims.Dim):
+        return None
+    unused = -columns % gemm.panel_width // tall.lanes
+    if unused * tall.lanes < _WASTED_SHARE * columns or columns < gemm.panel_width:
+        return None
+    first, *rest = (replace(micro, unused=unused, prefetches=False) for micro in (tall, *macro.rest))
+    return Macrokernel((), first, tuple(rest))
 
 
 def _in_chains(macro: Macrokernel, count: Size) -> Macrokernel:

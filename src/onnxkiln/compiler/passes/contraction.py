@@ -25,6 +25,8 @@ class Contract(Prim):
     If `a` is int16 or bytes, the sums are int32, and each step of the last depth takes 32 bits of it:
     CPUs multiply and add such groups at once. `b` may have a narrower type than `a`, or be bytes in a block
     format. A step is then a block.
+
+    With `slides`, `b` is not packed: the term is `b[*axes, n + sum(depths * slides)]`, for whole panels.
     """
 
     axes: tuple[Local, ...]
@@ -33,6 +35,7 @@ class Contract(Prim):
     index: Index
     width: int
     format: BlockFormat | None = None
+    slides: Shape | None = None
 
     @property
     def binds(self) -> frozenset[Symbol]:

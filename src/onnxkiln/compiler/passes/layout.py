@@ -12,7 +12,8 @@ from onnxkiln.compiler.passes.contraction import Contract
 from onnxkiln.compiler.passes.parts import Tiled
 from onnxkiln.ir.elementwise import Bitcast, Cast, Map, Reduce
 from onnxkiln.ir.graph import Node, Region, Value
-from onnxkiln.ir.indexing import Concat, Gather, Pad, Scatter, View
+from onnxkiln.ir.indexing import Concat, Gather, Pad, Scatter, View, Windows
+from onnxkiln.ir.kernels import Conv, ConvTranspose
 
 Strides = tuple[float, ...]
 
@@ -62,6 +63,8 @@ class Layouts:
                 return (0,) * (rank - len(steps)) + steps if whole else None
             case Tiled(order=order):
                 return _dense(value, order)
+            case Conv() | ConvTranspose():  # as it will most likely be, once it is lowered
+                return _dense(value, [0, *range(2, rank), 1])
             case Cast() | Bitcast() | Pad() | Scatter():
                 return self._of(node.inputs[0])
             case Reduce(_, axes):
@@ -83,13 +86,27 @@ def _wanted_last(region: Region) -> dict[Value, int]:
     """For values that lead to the left operand of a product: the axis that becomes its depth, if long."""
     wanted: dict[Value, int] = {}
     for node in reversed(list(region.walk())):
-        if isinstance(node.prim, Contract):
+        if isinstance(node.prim, Contract) and node.prim.slides:
+            if (image := pooled_image(node.inputs[1])) is not None:
+                wanted.setdefault(image, 1)
+        elif isinstance(node.prim, Contract):
             wanted[node.inputs[0]] = len(node.inputs[0].shape) - 1
         elif len(node.outputs) == 1 and (axis := wanted.get(node.outputs[0])) is not None:
             for x, own in _sources_of_axis(node, axis):
                 if own >= 0 and typical(x.shape[own]) >= _FEWEST_CHANNELS:
                     wanted.setdefault(x, own)
     return wanted
+
+
+def pooled_image(x: Value) -> Value | None:
+    """The operand of a pool or a depthwise convolution that leads to `x`, if it is faster channels-last."""
+    while x.node is not None and isinstance(prim := x.node.prim, Map | Cast | Pad | Reduce | View):
+        x = max(x.node.inputs, key=lambda operand: typical(operand.size))
+        if isinstance(prim, Windows):
+            is_image = len(prim.strides) == len(x.shape) - 2 > 1
+            is_light = prim.strides[-1] == 1 and typical(prim.shape[-1]) <= 3 and typical(x.shape[-1]) >= 32
+            return x if is_image and not is_light and typical(x.shape[1]) >= 2 * _FEWEST_CHANNELS else None
+    return None
 
 
 def _sources_of_axis(node: Node, axis: int) -> list[tuple[Value, int]]:

@@ -9,6 +9,7 @@ from onnxkiln.compiler.passes.blocks import product_in_blocks
 from onnxkiln.compiler.passes.contraction import contract, variables
 from onnxkiln.compiler.passes.patterns import Match, Op, apply_rules, rule
 from onnxkiln.compiler.passes.quantized import depth_of
+from onnxkiln.compiler.passes.sliding import choose_sliding, conv_by_sliding
 from onnxkiln.compiler.passes.transposed import conv_transpose
 from onnxkiln.compiler.passes.winograd import conv_by_winograd
 from onnxkiln.compiler.target import Target
@@ -23,8 +24,8 @@ _DEEPEST_NARROW = 1 << 16
 
 
 def lower_products(root: Region, target: Target) -> Region:
-    rules = (product_in_blocks, _fed_operand, conv_by_winograd, _any_product)
-    return apply_rules(rules, root, target)
+    rules = (product_in_blocks, _fed_operand, conv_by_sliding, conv_by_winograd, _any_product)
+    return apply_rules(rules, choose_sliding(root, target), target)
 
 
 @rule(Op(MatMul, "a", "b"))

@@ -143,7 +143,7 @@ class _Finder:
     def groups(self, region: Region) -> Iterator[_TileGroup]:
         for node in region.nodes:
             is_free = node not in self._taken and node not in self._too_small
-            is_start = is_free and isinstance(node.prim, Contract) and 0 not in node.outputs[0].shape
+            is_start = is_free and _is_packed_product(node) and 0 not in node.outputs[0].shape
             if is_start and (group := self._group_from(node)):
                 self._taken.update(group.members)
                 yield group
@@ -207,6 +207,10 @@ def _widens_codes(node: Node) -> bool:
     return is_dequantize and all(x.shape == () for x in node.inputs[1:])
 
 
+def _is_packed_product(node: Node) -> bool:
+    return isinstance(node.prim, Contract) and node.prim.slides is None
+
+
 def _has_weights(node: Node) -> bool:
     return node.inputs[1].is_constant
 
@@ -219,7 +223,8 @@ def _rows(node: Node) -> int:
 
 def _suits(first: Node, product: Node) -> bool:
     """A product with fewer rows, as after pooling, would read its whole right operand for very few."""
-    return _has_weights(first) == _has_weights(product) and _rows(product) >= _rows(first)
+    is_alike = _is_packed_product(product) and _has_weights(first) == _has_weights(product)
+    return is_alike and _rows(product) >= _rows(first)
 
 
 def _grid(first: Node, rows: Size, *, pools: bool) -> _Grid:

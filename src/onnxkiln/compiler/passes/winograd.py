@@ -54,7 +54,7 @@ class Winograd(Prim):
 
 @rule(Op(Conv, "x", Constant("w")))
 def conv_by_winograd(match: Match[Conv], x: Tensor, w: Tensor) -> Tensor | None:
-    if not _pays(match.prim, w, match.target) or (importance := _importance(w.numpy())) is None:
+    if not pays(match.prim, w.value, match.target) or (importance := _importance(w.numpy())) is None:
         return None
     features, channels, *taps = numbers(w.shape)
     long = [axis for axis, count in enumerate(taps, 2) if count > 1]
@@ -87,7 +87,7 @@ def _padded(x: Tensor, after: Sequence[Size]) -> Tensor:
     return Tensor(trace.apply(replace(pad, shape=shape), *node.inputs)) if shape != x.shape else x
 
 
-def _pays(conv: Conv, w: Tensor, target: Target) -> bool:
+def pays(conv: Conv, w: Value, target: Target) -> bool:
     if target.is_microcontroller:  # its scratch memory would outweigh the image
         return False
     if w.dtype != FLOAT32 or {conv.groups, *conv.strides, *conv.dilations} != {1}:

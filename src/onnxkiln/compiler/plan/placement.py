@@ -3,12 +3,18 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 
+from onnxkiln.base.dtypes import FLOAT32
 from onnxkiln.compiler.buffers import Buffer, BufferView
-from onnxkiln.compiler.indices import ResultIndex, SourceIndex, is_bijection, nest
+from onnxkiln.compiler.indices import ResultIndex, SourceIndex, is_bijection, nest, typical
+from onnxkiln.compiler.passes.contraction import Contract
 from onnxkiln.compiler.passes.layout import Layouts
-from onnxkiln.dims import Symbol, substitute
+from onnxkiln.compiler.target import Target
+from onnxkiln.dims import Size, Symbol, substitute
+from onnxkiln.ir.elementwise import Cast, Map, Reduce
 from onnxkiln.ir.graph import Node, Region, Value
 from onnxkiln.ir.indexing import View
+
+_SHORTEST_TRANSPOSED = 8
 
 
 def view_of(
@@ -26,7 +32,8 @@ def view_of(
 
 
 class Placement:
-    def __init__(self, root: Region) -> None:
+    def __init__(self, root: Region, target: Target) -> None:
+        self._has_vectors = not target.is_microcontroller
         self.layouts = Layouts(root)
         self.views: dict[Value, BufferView] = {}
         self.owners = root.owners()
@@ -75,9 +82,37 @@ class Placement:
             and self._is_ready(view, node)
             and (alone or (not view.overwritten and self._keeps_vectors_whole(value, view)))
         ):
+            if self._is_better_transposed(value, view):
+                self.locate(value)
+                return value, view
             self.views[value] = view
             return None
         return value, view
+
+    def _is_better_transposed(self, value: Value, view: BufferView) -> bool:
+        """A nest would store its vectors lane by lane. Storing them whole and transposing that is faster."""
+        loops, index = nest(value.shape, self.layouts.order(value))
+        if not self._has_vectors or value.dtype != FLOAT32 or self._keeps_vectors_whole(value, view):
+            return False
+        address = view.address(index)
+        start: dict[Symbol, Size] = dict.fromkeys(loops, 0)
+        first = substitute(address, start)
+        along = [loop for loop in loops[:-1] if substitute(address, start | {loop: 1}) - first == 1]
+        is_long = along and all(typical(loop.extent) >= _SHORTEST_TRANSPOSED for loop in (*along, loops[-1]))
+        return bool(is_long) and self._is_made_by_a_nest(value)
+
+    def _is_made_by_a_nest(self, value: Value) -> bool:
+        """Not by a product, or in its epilogue, which transposes its own blocks."""
+        if value.node is None or not isinstance(value.node.prim, Map | Reduce):
+            return False
+        pending = [value]
+        while pending:
+            node = pending.pop().node
+            if node is not None and isinstance(node.prim, Contract):
+                return False
+            if node is not None and (isinstance(node.prim, Map | Cast) or is_bijection(node)):
+                pending += [x for x in node.inputs if self._readers[x] == 1 and x.size == value.size]
+        return True
 
     def _is_ready(self, view: BufferView, writer: Node) -> bool:
         return all(self._births.get(symbol, -1) < self.times[writer] for symbol in view.symbols)

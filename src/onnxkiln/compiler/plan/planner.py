@@ -57,13 +57,13 @@ class FusionPlan:
 
 
 def plan_fusion(root: Region, target: Target) -> FusionPlan:
-    return _Planner(root).plan()
+    return _Planner(root, target).plan()
 
 
 class _Planner:
-    def __init__(self, root: Region) -> None:
+    def __init__(self, root: Region, target: Target) -> None:
         self._root = self._region = root
-        self._placement = Placement(root)
+        self._placement = Placement(root, target)
         self._fusion = Fusion(self._placement)
         self._serial = itertools.count()
         for node in root.walk():
