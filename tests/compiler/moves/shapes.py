@@ -154,6 +154,8 @@ def compress(g, x, y):
 
 
 def unique(g, x, y):
+    # Moves are tried one by one, and each rounds its 16-bit floats. In a whole graph, more stay distinct.
+    need(g[x].dtype.name not in ("float16", "bfloat16") or x in g.feed_sets[0])
     return [node("Unique", x, " ".join(g.random.sample([y, f"{y}a", f"{y}b", f"{y}c"], 4)))]
 
 
