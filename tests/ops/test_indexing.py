@@ -104,3 +104,17 @@ def test_operands_that_do_not_fit_are_refused(engine, op, arrays, attributes, me
 def test_combining_no_updates_keeps_a_narrow_type(op, indices):
     feeds = {"x": np.float16([1, 2]), "i": indices, "u": np.float16([])}
     check(model([node(op, "x i u", reduction="add")], feeds), feeds, [feeds["x"]])
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(("low", "high", "picked"), [(0, 3, [0, 1, 3]), (-1, 3, [3, 1, 3]), (0, 4, None)])
+def test_clamped_indices_go_unchecked_only_if_their_limits_are_in_range(engine, low, high, picked):
+    feeds = {"x": normal(4), "i": np.array([-7, 1, 9], np.int32)}
+    nodes = [node("Max", "i low", "a"), node("Min", "a high", "b"), node("Gather", "x b")]
+    proto = model(nodes, feeds, constants={"low": np.int32(low), "high": np.int32(high)})
+    session = onnxkiln.InferenceSession(proto, engine=engine)
+    if picked is None:
+        with pytest.raises(OperandError, match="Gather"):
+            session.run(None, feeds)
+    else:
+        assert session.run(None, feeds)[0].tolist() == feeds["x"][picked].tolist()

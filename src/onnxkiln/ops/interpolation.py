@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import reduce
 
+from onnxkiln import dims
 from onnxkiln import tensor as tn
 from onnxkiln.base import dtypes
-from onnxkiln.base.dtypes import FLOAT32, FLOAT64, INT64, DType
+from onnxkiln.base.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
 from onnxkiln.dims import Size
 from onnxkiln.errors import OperandError
 from onnxkiln.tensor import Tensor
@@ -53,7 +54,8 @@ def within(position: Tensor, length: Size) -> Tensor:
 
 def clamped(position: Tensor, length: Size) -> Tensor:
     """A whole position as an index, moved to the nearest end if it lies outside."""
-    return tn.clip(tn.cast(position, INT64), 0, length - 1)
+    fits_lanes = position.dtype == FLOAT32 and dims.lt(length, 2**31) == 1
+    return tn.cast(tn.clip(tn.cast(position, INT32 if fits_lanes else INT64), 0, length - 1), INT64)
 
 
 def total(terms: Iterable[Tensor]) -> Tensor:

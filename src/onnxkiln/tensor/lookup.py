@@ -6,11 +6,11 @@ import numpy as np
 
 from onnxkiln import dims
 from onnxkiln.base import dtypes
-from onnxkiln.base.dtypes import BOOL, FLOAT32, FLOAT64, INT64
+from onnxkiln.base.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64
 from onnxkiln.dims import Shape, Size
 from onnxkiln.errors import OperandError
 from onnxkiln.ir.control import Check
-from onnxkiln.ir.elementwise import Iota
+from onnxkiln.ir.elementwise import Cast, Iota, Map
 from onnxkiln.ir.graph import Value
 from onnxkiln.ir.indexing import Bound, Broadcast, Gather, Reshape, Scatter, View
 from onnxkiln.ir.kernels import NonZero
@@ -56,13 +56,28 @@ def _bounded(index: Tensor, length: Size) -> Tensor:
         return apply(node.prim, _bounded(Tensor(node.inputs[0]), length))  # check each index once
     if node is not None and isinstance(node.prim, NonZero) and dims.le(node.inputs[0].size, length) == 1:
         return index
-    if _is_from_table_in_range(index.value, length):
+    if _is_from_table_in_range(index.value, length) or _is_clamped(index.value, length):
         return cast(index, INT64)
     index = cast(index, INT64)
     if (known := index.known) is not None and known.size and known.min() >= 0:
         _position(int(known.max()), length)
         return index
     return apply(Bound(length), index)
+
+
+def _is_clamped(index: Value, length: Size) -> bool:
+    """Whether it is `min(max(x, low), high)` for two numbers in range, and at most widened since."""
+    if index.node is not None and isinstance(index.node.prim, Cast) and index.node.inputs[0].dtype == INT32:
+        index = index.node.inputs[0] if index.dtype == INT64 else index
+    for op in ("min", "max"):
+        if index.node is None or not isinstance(index.node.prim, Map) or index.node.prim.op != op:
+            return False
+        index, limit = index.node.inputs
+        if limit.data is None or limit.size != 1 or limit.data.item() < 0:
+            return False
+        if dims.lt(int(limit.data.item()), length) != 1:
+            return False
+    return True
 
 
 def _is_from_table_in_range(index: Value, length: Size) -> bool:
