@@ -26,6 +26,7 @@ from onnxkiln.tensor import Tensor
 
 # Rough costs, in cycles.
 _FMA = 0.5
+_BROADCAST = 0.7
 _UNALIGNED_LOAD = 1
 _TRANSPOSED_ELEMENT = 0.4
 _ROW = 6
@@ -33,7 +34,7 @@ _COPIED_VECTOR = 2
 _OVERHEAD = 1.1
 
 _CACHE_LINE_BYTES = 64
-_MOST_WEIGHTS = 1 << 17
+_MOST_WEIGHTS = 1 << 18
 """They are read in float32, however narrow the model has them."""
 
 
@@ -82,7 +83,7 @@ def _gain(node: Node, target: Target, comes_first: bool, goes_first: bool) -> fl
     columns = _columns(conv, x)
     width = panel_width(columns, w.dtype, target)
     waste = -(-typical(columns) // width) * width / max(typical(dims.product(conv.shape[2:])), 1)
-    packed = _ROW + depth * _FMA * -(-features // lanes)
+    packed = _ROW + depth * max(_FMA * -(-features // lanes), _BROADCAST)
     sliding = _OVERHEAD * waste * depth * max(_FMA * features, _UNALIGNED_LOAD)
     sliding += _COPIED_VECTOR * (waste * channels + features * (x.shape[3:] != conv.shape[3:]))
     spared = (channels if comes_first else -channels) + (features if goes_first else -features)
