@@ -59,11 +59,11 @@ def _interleave(body: Expr, loop: Local, lanes: int) -> int:
     costly = sum(isinstance(expr, Apply) and is_high_latency(expr) for expr in body.walk())
     most = min(most, _MOST_COSTLY_CALLS // max(costly, 1))
     waits = any(is_high_latency(expr) for expr in body.walk() if loop in expr.symbols)
-    if isinstance(count, dims.Dim):
-        return max(most, 1) if waits else 1
-    is_long_reduction = count >= 8 and not isinstance(body, Store | Together)
+    is_long_reduction = dims.lt(count, 8) != 1 and not isinstance(body, Store | Together)
     if not (waits or is_long_reduction):
         return 1
+    if isinstance(count, dims.Dim):
+        return max(most, 1)
     return next((n for n in range(most, 1, -1) if count % n == 0 < count), max(min(count, most), 1))
 
 
