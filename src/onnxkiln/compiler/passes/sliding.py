@@ -32,6 +32,8 @@ _TRANSPOSED_ELEMENT = 0.4
 _ROW = 6
 _COPIED_VECTOR = 2
 _OVERHEAD = 1.1
+_FUSED = 0.8
+"""Inside a network a packed product also fuses with what follows it, such as a pool."""
 
 _CACHE_LINE_BYTES = 64
 _MOST_WEIGHTS = 1 << 18
@@ -86,6 +88,7 @@ def _gain(node: Node, target: Target, comes_first: bool, goes_first: bool) -> fl
     packed = _ROW + depth * max(_FMA * -(-features // lanes), _BROADCAST)
     sliding = _OVERHEAD * waste * depth * max(_FMA * features, _UNALIGNED_LOAD)
     sliding += _COPIED_VECTOR * (waste * channels + features * (x.shape[3:] != conv.shape[3:]))
+    packed *= 1 if goes_first else _FUSED
     spared = (channels if comes_first else -channels) + (features if goes_first else -features)
     return packed - sliding / lanes + _TRANSPOSED_ELEMENT * spared
 
