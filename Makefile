@@ -31,6 +31,7 @@ lint: .venv/.dev
 fuzz: .venv/.dev
 	$(BIN)/python scripts/fuzz.py --graphs 10000
 	$(BIN)/python scripts/fuzz.py --graphs 250 --damage
+	ONNXKILN_TEST_EXAMPLES=12 $(BIN)/pytest -n auto tests/ops
 	ONNXKILN_TEST_EVERY_TOOL=1 ONNXKILN_TEST_QUANTIZED_GRAPHS=0-1000 $(BIN)/pytest -n auto \
 		tests/test_onnxruntime_tools.py tests/compiler/test_quantized_graphs.py
 

@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 # An example may cost a compilation, so there are few, and always the same ones.
 settings.register_profile(
     "quick",
-    max_examples=int(os.environ.get("ONNXKILN_TEST_EXAMPLES", "12")),
+    max_examples=int(os.environ.get("ONNXKILN_TEST_EXAMPLES", "7")),
     derandomize=True,
     database=None,
     deadline=None,

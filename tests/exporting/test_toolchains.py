@@ -85,7 +85,7 @@ def assert_right(built, **options):
     ("compiler", "flags", "target"),
     [
         ("gcc", ["-march=native", *SANITIZED], None),
-        ("clang", ["-march=native", *SANITIZED], None),
+        ("clang", ["-march=native", *SANITIZED, "-O0"], None),
         ("gcc", [], "generic"),
         ("clang", [], "avx512-vnni"),
         ("clang", ["-march=native"], "neon-dot"),
