@@ -27,9 +27,12 @@ from onnxkiln.tensor import Tensor
 # Rough costs, in cycles.
 _FMA = 0.5
 _BROADCAST = 0.7
+"""The least for one term of a packed product."""
 _UNALIGNED_LOAD = 1
+"""The least for one term of a vector of positions."""
 _TRANSPOSED_ELEMENT = 0.4
 _ROW = 6
+"""To find and store one row of a packed product."""
 _COPIED_VECTOR = 2
 _OVERHEAD = 1.1
 _FUSED = 0.8
