@@ -446,3 +446,15 @@ def test_derivatives_are_those_of_pytorch(name):
             session = onnxkiln.InferenceSession(proto, engine=engine)
             results = session.run(None, given | narrowed(cotangents, dtype))
             assert_same(results[: len(expected)], [x.astype(dtype) for x in expected], tolerance, tolerance)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("mode", ["edge", "reflect", "wrap"])
+def test_a_padded_tensor_may_be_empty(engine, mode):
+    feeds = {"x": normal(0, 0)}
+    padding = node("Pad", "x pads", mode=mode)
+    proto = model([padding], feeds, constants={"pads": ints(0, 1, 0, 2)}, shapes={"x": ["m", "n"]})
+    session = onnxkiln.InferenceSession(
+        onnxkiln.gradient(proto, of="y", wrt=["x"], cotangent="u"), engine=engine
+    )
+    assert session.run(["x_grad"], feeds | {"u": normal(0, 3)})[0].shape == (0, 0)

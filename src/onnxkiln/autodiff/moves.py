@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from onnxkiln import dims
 from onnxkiln import tensor as tn
 from onnxkiln.base.dtypes import BOOL
 from onnxkiln.dims import Shape, Size
@@ -79,8 +80,19 @@ def of_pad(prim: Pad, position: int, g: Tensor, y: Tensor, xs: Sequence[Tensor])
         return apply(Slice(x.shape, prim.before, (1,) * x.rank), g)
     for axis, (n, before, total) in enumerate(zip(x.shape, prim.before, prim.shape)):
         if n != total:
-            g = spread(g, [apply(Pad((total,), (before,), prim.mode), tn.iota(n))], axis, (n,))
+            room = dims.maximum(n, 1)  # an empty axis may be padded if the result is empty too
+            sources = _sources(prim.mode, tn.iota(total) - before, room)
+            g = tn.narrow(spread(g, [sources], axis, (room,)), axis, 0, n)
     return g
+
+
+def _sources(mode: str, positions: Tensor, length: Size) -> Tensor:
+    if mode == "wrap":
+        return positions % length
+    if mode == "reflect":
+        period = dims.maximum(2 * length - 2, 1)
+        return tn.minimum(positions % period, -positions % period)
+    return tn.clip(positions, 0, length - 1)
 
 
 def of_concat(prim: Concat, position: int, g: Tensor, y: Tensor, xs: Sequence[Tensor]) -> Tensor:
