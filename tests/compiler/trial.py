@@ -116,8 +116,9 @@ def _natively(proto, cases, repeated, seed, who="the native engine"):
 
 
 def _bits(session, feeds):
+    """Less those inside a NaN, which follow the order in which the C compiler puts operands."""
     try:
-        return [(y.shape, y.tobytes()) for y in session.run(None, feeds)]
+        return [(y.shape, (y != y).tobytes(), y[y == y].tobytes()) for y in session.run(None, feeds)]
     except onnxkiln.OperandError as error:
         return str(error)
 
