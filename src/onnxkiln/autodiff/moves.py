@@ -81,18 +81,9 @@ def of_pad(prim: Pad, position: int, g: Tensor, y: Tensor, xs: Sequence[Tensor])
     for axis, (n, before, total) in enumerate(zip(x.shape, prim.before, prim.shape)):
         if n != total:
             room = dims.maximum(n, 1)  # an empty axis may be padded if the result is empty too
-            sources = _sources(prim.mode, tn.iota(total) - before, room)
-            g = tn.narrow(spread(g, [sources], axis, (room,)), axis, 0, n)
+            sources = apply(Pad((total + room - n,), (before,), prim.mode), tn.iota(room))
+            g = tn.narrow(spread(g, [tn.narrow(sources, 0, 0, total)], axis, (room,)), axis, 0, n)
     return g
-
-
-def _sources(mode: str, positions: Tensor, length: Size) -> Tensor:
-    if mode == "wrap":
-        return positions % length
-    if mode == "reflect":
-        period = dims.maximum(2 * length - 2, 1)
-        return tn.minimum(positions % period, -positions % period)
-    return tn.clip(positions, 0, length - 1)
 
 
 def of_concat(prim: Concat, position: int, g: Tensor, y: Tensor, xs: Sequence[Tensor]) -> Tensor:
