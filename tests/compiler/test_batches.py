@@ -8,6 +8,7 @@ import onnxkiln
 from onnxkiln.base.specs import declared_spec
 from onnxkiln.compiler import tracing
 from onnxkiln.compiler.passes.batches import independent_batch
+from onnxkiln.compiler.target import this_machine
 from onnxkiln.frontend.source import Source
 
 FEEDS = {"x": normal(11, 4, 6), "shared": normal(2)}
@@ -107,5 +108,7 @@ def test_working_memory_stops_growing_with_the_batch():
     feeds = {"x": normal(50_001, 4, 6)}
     proto = model(nodes, feeds, constants={"taps": CONSTANTS["taps"]}, shapes={"x": ["batch", 4, 6]})
     peak = onnxkiln.infer_sizes(proto).peak_bytes
-    assert peak.evaluate({"batch": 10**9}) == peak.evaluate({"batch": 10**5}) < 10_000_000
+    assert (
+        peak.evaluate({"batch": 10**9}) == peak.evaluate({"batch": 10**5}) < 1.1 * this_machine().slice_bytes
+    )
     check(proto, feeds, atol=1e-4)
